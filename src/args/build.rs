@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::kind::{self, Kind, Range};
-use super::reconcile::{is_tracker, unused};
+use super::reconcile::{follows_adapter, is_tracker, unused};
 use super::settings::Settings;
 use super::*;
 
@@ -86,6 +86,7 @@ fn model(s: &Settings) -> Model {
         hub_token: s.value("hub_token").as_str().map(|token| Secret(token.trim().into())),
         mode: s.get("train_mode"),
         double_quant: s.get("double_quant"),
+        follows_adapter: follows_adapter(s),
     }
 }
 
@@ -119,7 +120,6 @@ fn data(s: &Settings) -> Result<Data> {
         prompt: text(s, "prompt_column"),
         response: text(s, "response_column"),
         history: text(s, "history_column"),
-        source_prefix: text(s, "source_prefix"),
     };
     Ok(Data {
         train: sources("train_file", "dataset"),
@@ -135,6 +135,7 @@ fn data(s: &Settings) -> Result<Data> {
         encoding: text(s, "encoding").as_deref().map(encoding).transpose()?,
         template: text(s, "template_name"),
         default_system: s.get("default_system"),
+        source_prefix: s.get("source_prefix"),
         max_seq_length: s.get("max_seq_length"),
         max_source_length: s.get("max_source_length"),
         max_target_length: s.get("max_target_length"),

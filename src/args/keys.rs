@@ -183,7 +183,7 @@ fn groups() -> Vec<(&'static str, Vec<Key>)> {
         key(R, "history_column", Text, "",
             "The field that holds earlier turns, as [question, answer] pairs"),
         key(R, "source_prefix", Text, "",
-            "Text to put before every prompt"),
+            "Text to put before each record's first question"),
         key(R, "max_samples", COUNT, "",
             "Read only the first records of each set"),
         key(R, "max_train_samples", COUNT, "",

@@ -23,6 +23,7 @@ use anyhow::{Result, ensure};
 pub use flags::is_arguments_file;
 pub use optimizer::*;
 pub use plan::*;
+pub use summary::SAVED_FILE;
 
 impl Plan {
     /// Resolves a command line, which may name an arguments file. Any key may be left out:

@@ -48,6 +48,8 @@ pub struct Model {
     pub mode: Mode,
     /// Whether NF4's block scales are themselves quantised.
     pub double_quant: bool,
+    /// Whether those two give way to how an adapter that is only evaluated was trained.
+    pub follows_adapter: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -134,6 +136,8 @@ pub struct Data {
     pub template: Option<String>,
     /// The system message of records that have none.
     pub default_system: Option<String>,
+    /// Text to put before the first question of each record.
+    pub source_prefix: Option<String>,
     /// The most tokens in an example, and the size of a pre-training block.
     pub max_seq_length: usize,
     /// Separate limits on the prompt and the answer, as ChatGLM's scripts have.
@@ -165,8 +169,6 @@ pub struct Columns {
     pub prompt: Option<String>,
     pub response: Option<String>,
     pub history: Option<String>,
-    /// Text to put before every prompt.
-    pub source_prefix: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

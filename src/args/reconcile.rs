@@ -74,7 +74,7 @@ fn precision(s: &mut Settings) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn has(s: &Settings, names: &[&str]) -> bool {
+fn has(s: &Settings, names: &[&str]) -> bool {
     names.iter().any(|name| !s.list::<String>(name).is_empty())
 }
 
@@ -214,6 +214,15 @@ fn evaluation(s: &mut Settings) -> Result<()> {
     Ok(())
 }
 
+/// Whether the run only evaluates an adapter, and nothing says how its base is to be held. Another
+/// tool's arguments do say, by making `lora` the default.
+pub(super) fn follows_adapter(s: &Settings) -> bool {
+    s.value("do_train") == false
+        && s.stated("adapter_name_or_path").is_some()
+        && s.stated("train_mode").or(s.stated("double_quant")).is_none()
+        && s.value("train_mode") == "qlora"
+}
+
 /// The keys that do nothing, given the others.
 pub(super) fn unused(s: &Settings) -> Vec<&'static str> {
     const ADAPTER: &str = "lora_rank lora_alpha lora_dropout lora_target use_dora use_rslora";
@@ -223,6 +232,7 @@ pub(super) fn unused(s: &Settings) -> Vec<&'static str> {
         (is("train_mode", "full"), ADAPTER),
         (is("train_mode", "full"), "modules_to_save"),
         (!is("train_mode", "qlora"), "double_quant"),
+        (follows_adapter(s), "train_mode double_quant"),
         (!is("task_type", "dpo"), "beta dpo_reference max_prompt_length"),
         (is("model_revision", "main"), "model_revision"),
         (positive("max_steps"), "num_train_epochs"),

@@ -10,6 +10,9 @@ use super::keys::{self, Key, Role};
 use super::kind::Kind;
 use super::*;
 
+/// Where a run saves [`Plan::to_json`].
+pub const SAVED_FILE: &str = "train_args.json";
+
 impl Plan {
     /// The content of `train_args.json`, which resolves to this plan again. It holds no secret.
     pub fn to_json(&self) -> String {
@@ -44,6 +47,7 @@ impl Plan {
     /// A label and a line for each part of the plan. `Display` prints them, without the notices.
     pub fn summary(&self) -> Vec<(&'static str, String)> {
         let base = match self.model.mode {
+            _ if self.model.follows_adapter => "as its adapter was trained, else in NF4",
             Mode::Qlora if self.model.double_quant => "qlora: NF4, double quantisation",
             Mode::Qlora => "qlora: NF4",
             Mode::Lora => "lora: not quantised",

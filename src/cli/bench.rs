@@ -7,7 +7,8 @@ use bytesize::ByteSize;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use serde_json::json;
 
-use super::{Outcome, Phase, training_keys, training_words};
+use super::flags::{training_keys, training_words};
+use super::{Outcome, Phase};
 use crate::args::{Length, Plan};
 use crate::backend::cpu;
 use crate::model::Architecture;

@@ -1,13 +1,13 @@
 //! `trainer check`: all that a run would say before it loads a weight, and a look at its examples.
 
 use std::fs::File;
-use std::io::BufWriter;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Arg, ArgMatches, Command, value_parser};
 
-use super::{Outcome, Phase, plan, training_keys};
+use super::flags::{plan, training_keys};
+use super::{Outcome, Phase};
 use crate::args::Plan;
 use crate::data::Dataset;
 use crate::dist::{Group, Role, Seat, Share};
@@ -78,5 +78,5 @@ fn dump(examples: &Dataset, all_sets: &[&Dataset], path: &Path) -> Result<()> {
         let is_source = sources.any(|file| file.canonicalize().is_ok_and(|file| file == existing));
         ensure!(!is_source, "it is one of the data files");
     }
-    examples.dump(BufWriter::new(File::create(path)?))
+    examples.dump(File::create(path)?)
 }

@@ -54,7 +54,7 @@ fn write(folder: &Path) -> Result<()> {
 }
 
 /// The path as one word that a POSIX shell passes on unchanged.
-pub fn shell_word(path: &Path) -> String {
+fn shell_word(path: &Path) -> String {
     let text = path.display().to_string();
     let text = if text.starts_with('-') { format!("./{text}") } else { text };
     match text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c)) {

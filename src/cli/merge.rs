@@ -6,41 +6,37 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
-use clap::{Arg, ArgMatches, Command, value_parser};
+use clap::{ArgMatches, Command, value_parser};
 
-use super::{Outcome, Phase};
+use super::flags::{flag, text};
+use super::{Outcome, Phase, base};
 use crate::backend::cpu::{Cpu, Isa, default_threads};
 use crate::backend::{DType, Device};
 use crate::dist::Group;
 use crate::model::Storage;
-use crate::model::hub::{Access, Kind};
+use crate::model::hub::{Access, CHAT_TEMPLATE};
 use crate::report::Transfer;
-use crate::store::adapter::Origin;
 use crate::store::durable::free_space;
 use crate::store::merge::{Difference, Merge};
 use crate::store::plain::{add_stop_tokens, copy_into};
 use crate::text::{Template, Tokenizer};
-use crate::train::setup::{fetch, fetch_weights, open_adapter};
+use crate::train::setup::{fetch_weights, open_adapter};
 
 /// Rounding the weights to bf16 moves the logits by up to a few hundredths; a wrong merge, by far more.
 const MOST_RELATIVE_DIFFERENCE: f64 = 0.15;
 
 pub fn command() -> Command {
-    let flag = |name: &'static str, value, help: &'static str| {
-        Arg::new(name).long(name).value_name(value).help(help)
-    };
-    Command::new("merge").about("Merge an adapter and its base into one plain 16-bit model").args([
-        flag("adapter", "DIR", "The adapter: a folder or a Hub name").required(true),
-        flag("output", "DIR", "A new or empty folder for the merged model")
-            .value_parser(value_parser!(PathBuf))
-            .required(true),
-        flag("model", "DIR", "The base model, if it is not where the adapter says"),
-        flag("base", "FORM", "The base's weights: as in training, the originals, or through NF4")
-            .value_parser(["trained", "original", "nf4"])
-            .default_value("trained"),
-        flag("dtype", "TYPE", "The type of the merged weights [default: the base's]")
-            .value_parser(["bf16", "fp16"]),
-    ])
+    Command::new("merge")
+        .about("Merge an adapter and its base into one plain 16-bit model")
+        .args([
+            flag("adapter", "DIR", "The adapter: a folder or a Hub name").required(true),
+            flag("output", "DIR", "A new or empty folder for the merged model")
+                .value_parser(value_parser!(PathBuf))
+                .required(true),
+            flag("dtype", "TYPE", "The type of the merged weights [default: the base's]")
+                .value_parser(["bf16", "fp16"]),
+        ])
+        .args(base::flags())
 }
 
 pub fn run(matches: &ArgMatches) -> Outcome {
@@ -66,44 +62,27 @@ struct Job {
 
 impl Job {
     fn prepare(matches: &ArgMatches, output: &Path) -> Result<Self> {
-        let text = |name| matches.get_one::<String>(name).map(String::as_str);
         ensure!(
             !output.exists() || output.read_dir().is_ok_and(|mut files| files.next().is_none()),
             "{} exists and is not an empty folder; merge overwrites nothing, so name another --output",
             output.display()
         );
-        let name = text("adapter").expect("it is required");
+        let name = text(matches, "adapter").expect("it is required");
         let (adapter, adapter_folder) = open_adapter(name, &Access::default(), &Group::alone())?;
-        let named = text("model").map(|name| Origin { name_or_path: name.into(), revision: None });
-        let origin = named.or(adapter.origin());
-        let origin = origin.context("the adapter does not name its base model; give --model")?;
-        let access = Access { revision: origin.revision, ..Access::default() };
-        let mut base = fetch(&origin.name_or_path, Kind::Model, &access, &Group::alone())
-            .context("the adapter's base model cannot be had; --model can name it")?;
+        let (base_name, mut base) = base::fetch(text(matches, "model"), Some(&adapter))?;
         fetch_weights(&mut base, &Group::alone())?;
 
-        let storage = match text("base") {
-            Some("original") => Some(Storage::Dense),
-            Some("nf4") => adapter
-                .storage()
-                .filter(|&trained| trained != Storage::Dense)
-                .or(Some(Storage::Nf4 { double: true })),
-            _ => None,
-        };
+        let storage = base::stated_storage(matches, Some(&adapter));
         let unknown = storage.or(adapter.storage()).is_none();
         let merge = Merge::prepare(adapter, base.folder(), storage)?;
-        let dtype = match text("dtype") {
+        let dtype = match text(matches, "dtype") {
             Some("bf16") => DType::Bf16,
             Some(_) => DType::F16,
             None => merge.default_dtype()?,
         };
         let dense = merge.storage() == Storage::Dense;
         let form = if dense { "original" } else { "dequantised NF4" };
-        println!(
-            "Merging into the {form} weights of {}, as {}.",
-            origin.name_or_path,
-            dtype.name()
-        );
+        println!("Merging into the {form} weights of {base_name}, as {}.", dtype.name());
         if unknown && dense {
             println!(
                 "The adapter does not say whether it is from QLoRA; if it is, add --base nf4."
@@ -155,15 +134,15 @@ impl Job {
 /// Copies the adapter's tokenizer, else the base's, with the template that was trained with.
 /// Returns that template's stop tokens.
 fn copy_text(folder: &Path, adapter: &Path, base: &Path) -> Result<Vec<u32>> {
-    for home in [adapter, base] {
-        let Some(tokenizer) = Tokenizer::load(home)? else { continue };
-        let own_template = Some(home.join("chat_template.jinja")).filter(|file| file.exists());
-        for file in tokenizer.files().iter().chain(&own_template) {
-            copy_into(folder, file)?;
-        }
-        let Some(template) = Template::load(adapter, Arc::new(tokenizer))? else { break };
-        template.save(folder)?;
-        return Ok(template.stop_tokens().to_vec());
+    let Some(tokenizer) = Tokenizer::of_adapter(adapter, base)? else { return Ok(Vec::new()) };
+    let own_template = Some(tokenizer.folder().join(CHAT_TEMPLATE)).filter(|file| file.exists());
+    for file in tokenizer.files().iter().chain(&own_template) {
+        copy_into(folder, file)?;
     }
-    Ok(Vec::new())
+    if !Template::is_saved_in(adapter) {
+        return Ok(Vec::new());
+    }
+    let template = Template::of_adapter(adapter, None, Arc::new(tokenizer))?;
+    template.save(folder)?;
+    Ok(template.stop_tokens().to_vec())
 }

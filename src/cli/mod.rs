@@ -1,12 +1,14 @@
 //! The commands. Each is a file with `command() -> Command` and `run(&ArgMatches) -> Outcome`,
-//! and a line in `COMMANDS`.
+//! and a line in `COMMANDS`. `flags`, `base` and `failure` are what they share.
 
+mod base;
 mod bench;
 mod chat;
 mod check;
 mod completions;
 mod doctor;
 mod failure;
+mod flags;
 mod init;
 mod keys;
 mod merge;
@@ -17,8 +19,9 @@ use std::process::ExitCode;
 
 use clap::{Arg, ArgMatches, Command};
 
-use crate::args::{self, Plan, reference};
+use crate::args::{self, reference};
 pub use failure::{Failure, Outcome, Phase};
+use flags::TRAINING_KEYS;
 
 type Entry = (fn() -> Command, fn(&ArgMatches) -> Outcome);
 
@@ -34,25 +37,6 @@ const COMMANDS: &[Entry] = &[
     (keys::command, keys::run),
     (completions::command, completions::run),
 ];
-
-const TRAINING_KEYS: &str = "training-keys";
-
-/// Lets a command take an arguments file and every training key, beside its own flags.
-pub fn training_keys() -> Arg {
-    Arg::new(TRAINING_KEYS).num_args(0..).last(true).hide(true)
-}
-
-/// The words that `training_keys` collected, ready for `Plan::from_flags`.
-pub fn training_words(matches: &ArgMatches) -> Vec<String> {
-    matches.get_many(TRAINING_KEYS).into_iter().flatten().cloned().collect()
-}
-
-/// The plan of a command that has `training_keys`, and needs a model and data.
-pub fn plan(matches: &ArgMatches) -> Outcome<Plan> {
-    let plan = Plan::from_flags(training_words(matches)).preparing()?;
-    plan.require_inputs().preparing()?;
-    Ok(plan)
-}
 
 pub fn main() -> ExitCode {
     let words = std::env::args_os().skip(1).collect();

@@ -6,7 +6,8 @@ use std::time::Instant;
 use anyhow::Result;
 use clap::{ArgMatches, Command};
 
-use super::{Failure, Outcome, Phase, plan, training_keys};
+use super::flags::{plan, training_keys};
+use super::{Failure, Outcome, Phase};
 use crate::args::Plan;
 use crate::backend::Device;
 use crate::dist::{self, Group, Place, Role};

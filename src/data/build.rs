@@ -30,7 +30,6 @@ pub struct Job<'a> {
     pub sources: &'a [Source],
     pub encoding: &'static Encoding,
     pub objective: Objective,
-    pub default_system: Option<&'a str>,
     pub encoder: &'a Encoder<'a>,
     pub most_per_source: Option<usize>,
     pub most_in_all: Option<usize>,
@@ -64,9 +63,7 @@ impl<'a> Job<'a> {
 
     /// A hash of all that the examples depend on, and of no path.
     pub fn key(&self, stamps: &[Stamp], progress: OnProgress) -> Result<blake3::Hash> {
-        let Self {
-            sources, encoding, objective, default_system, most_per_source, most_in_all, ..
-        } = self;
+        let Self { sources, encoding, objective, most_per_source, most_in_all, .. } = self;
         let Encoder { template, vocab_size, limits, train_on_prompt, mask_history } = self.encoder;
         let meter = Meter::new(Stage::Checking, total_bytes(stamps), progress);
         let contents = self.files().zip(stamps).map(|(file, &(bytes, _))| {
@@ -77,7 +74,7 @@ impl<'a> Job<'a> {
         let everything = (
             program(),
             (contents.collect::<Result<Vec<_>>>()?, Vec::from_iter(layouts), encoding),
-            (std::mem::discriminant(objective), default_system, most_per_source, most_in_all),
+            (std::mem::discriminant(objective), most_per_source, most_in_all),
             (template.map(|template| template.fingerprint()), vocab_size),
             (limits, train_on_prompt, mask_history),
         );
@@ -165,7 +162,6 @@ impl<'a> Job<'a> {
             let recogniser = Recogniser {
                 layout: &source.layout,
                 objective: self.objective,
-                default_system: self.default_system,
                 vocab_size: self.encoder.vocab_size,
             };
             let line = raw.line;

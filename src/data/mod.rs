@@ -48,8 +48,8 @@ pub struct Prepared {
     pub tally: Tally,
 }
 
-/// Checks and tokenises all the data of `plan`. Pre-tokenised records need no `template`, and
-/// `vocab_size` is the number of rows in the model's embedding.
+/// Checks and tokenises all the data of `plan`. `template` is from `Template::for_run`, and
+/// pre-tokenised records need none. `vocab_size` is the number of rows in the model's embedding.
 pub fn prepare(
     plan: &Plan,
     template: Option<&Template>,
@@ -139,13 +139,10 @@ impl Loader<'_> {
         if sources.is_empty() {
             return Ok(None);
         }
-        let trained_with = self.encoder.template.and_then(Template::system);
-        let system = self.data.default_system.as_deref().or(trained_with);
         let job = Job {
             sources: &sources::resolve(sources, self.data, self.objective)?,
             encoding: self.data.encoding.unwrap_or(encoding_rs::UTF_8),
             objective: self.objective,
-            default_system: system.filter(|text| !text.is_empty()),
             encoder: &self.encoder,
             most_per_source: self.data.max_samples,
             most_in_all: most,

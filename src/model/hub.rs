@@ -20,21 +20,28 @@ use crate::args::{self, Secret};
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const ADAPTER_FILES: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 
-const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub const ADDED_TOKENS: &str = "added_tokens.json";
+pub const GENERATION_CONFIG: &str = "generation_config.json";
+pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// Our record of the template that an adapter or model was trained with.
+pub const TEMPLATE_RECORD: &str = "template.json";
+/// In order of preference.
+pub const VOCABULARIES: [&str; 4] =
+    ["tokenizer.json", "tokenizer.model", "ice_text.model", "qwen.tiktoken"];
 
-/// The small files that shape a tokenizer or its template.
-const SETTINGS: [&str; 6] = [
+/// The small files that shape a tokenizer or its template. They are fetched before the vocabulary,
+/// so that a cache with that was not interrupted among them.
+const SETTINGS: [&str; 7] = [
     TOKENIZER_CONFIG,
     "config.json",
-    "generation_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
+    GENERATION_CONFIG,
+    SPECIAL_TOKENS,
+    ADDED_TOKENS,
+    CHAT_TEMPLATE,
+    TEMPLATE_RECORD,
 ];
-
-/// Fetched after the settings, so that a cache with one of these was not interrupted among those.
-const VOCABULARIES: [&str; 4] =
-    ["tokenizer.json", "tokenizer.model", "ice_text.model", "qwen.tiktoken"];
 
 /// How long the Hub may stay silent when the cache could do without it.
 const PATIENCE: Duration = Duration::from_secs(10);

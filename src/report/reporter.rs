@@ -11,12 +11,11 @@ use super::state::numbers;
 use super::{
     Best, Event, EventKind, LogEntry, Mark, TrainerState, card, page, results, tensorboard,
 };
-use crate::args::Plan;
+use crate::args::{Plan, SAVED_FILE as ARGUMENTS};
 use crate::data::Tally;
 use crate::store::durable;
 
 const STATE: &str = "trainer_state.json";
-const ARGUMENTS: &str = "train_args.json";
 
 /// One optimizer step, summed over all ranks.
 #[derive(Clone, Debug, Default)]

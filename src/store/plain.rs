@@ -10,10 +10,10 @@ use super::durable::{self, write_json};
 use super::tensor_file::TensorWriter;
 use crate::backend::DType;
 use crate::model::checkpoint::{WEIGHT_FILES, index_name};
+use crate::model::hub::GENERATION_CONFIG;
 use crate::model::{Architecture, BaseTensor, BaseWeights, Model, Role, Trained, read_json};
 
 const SHARD_BYTES: usize = 5_000_000_000;
-const GENERATION_CONFIG: &str = "generation_config.json";
 
 /// Saves a fully trained model from its flat trainable vector, in the compute type, and reads it
 /// back. `base` is the folder that it was loaded from.

@@ -28,11 +28,13 @@ pub struct Message {
     pub input: Option<String>,
     /// What the model says before a function call, in the same answer.
     pub remark: Option<String>,
+    /// What the model thinks before it answers, for the templates that have a form for that.
+    pub reasoning: Option<String>,
 }
 
 impl Message {
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), input: None, remark: None }
+        Self { role, content: content.into(), input: None, remark: None, reasoning: None }
     }
 }
 

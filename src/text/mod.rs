@@ -9,5 +9,5 @@ mod tokenizer;
 pub use conversation::{Conversation, Message, Role};
 pub use encoded::{Encoded, Kind, Piece};
 pub use shown::inert;
-pub use template::Template;
+pub use template::{Defaults, Template};
 pub use tokenizer::{PlainStream, StreamDecoder, Tokenizer};

@@ -60,6 +60,8 @@ impl Setup {
         let saved = continued.as_ref().map(|(adapter, _)| adapter);
         let lora = saved.map(|adapter| adapter.lora(&architecture)).transpose()?;
         let mut spec = choose_spec(&plan, &hardware, &architecture, lora, reporter);
+        let recorded = saved.and_then(SavedAdapter::storage).filter(|_| plan.model.follows_adapter);
+        spec.storage = recorded.unwrap_or(spec.storage);
         let own_tokenizer = template.as_ref().filter(|_| plan.model.tokenizer.is_some());
         spec.vocabulary = own_tokenizer
             .map(|template| template.tokenizer().size())
@@ -206,7 +208,10 @@ fn choose_template(
                     .with_context(|| format!("tokenizer_name_or_path: {name} has no tokenizer"))?,
             )
         }
-        None => Tokenizer::load(model_folder)?,
+        None => {
+            let ours = adapter_folder.filter(|folder| Template::is_saved_in(folder));
+            Tokenizer::of_adapter(ours.unwrap_or(model_folder), model_folder)?
+        }
     };
     let Some(tokenizer) = tokenizer else { return Ok(None) };
     let template = Template::for_run(&plan.data, adapter_folder, Arc::new(tokenizer))?;

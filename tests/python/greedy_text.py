@@ -13,10 +13,9 @@ def main() -> None:
     folder, questions = map(Path, sys.argv[1:])
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(folder)
-    system = json.loads((folder / "template.json").read_text())["system"]
     answers = []
     for question in json.loads(questions.read_text()):
-        messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]
+        messages = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
         )["input_ids"]

@@ -53,8 +53,10 @@ fn said(mut command: Command, input: &str) -> (String, String) {
 
 #[test]
 fn a_trained_adapter_answers_as_taught_and_stops_by_itself() {
-    let scratch =
-        taught("--template_name alpaca --do_predict --predict_with_generate --test_file data.json");
+    let scratch = taught(
+        "--template_name alpaca --source_prefix say: --do_predict --predict_with_generate \
+         --test_file data.json",
+    );
     let (home, adapter) = (scratch.path(""), scratch.path("out/adapter"));
     let ask =
         |flags: &str, input| said(chat(&home, &format!("--adapter out/adapter {flags}")), input);
@@ -84,6 +86,12 @@ fn a_trained_adapter_answers_as_taught_and_stops_by_itself() {
     let refusal =
         expect_status(&mut chat(&home, "--adapter out/adapter --context 9 --prompt ship"), 2);
     assert!(refusal.contains("raise --context"), "{refusal}");
+    // The refusal counts the prompt, which is as long as in training only with the prefix.
+    let check = "check out/adapter/train_args.json --dump examples.jsonl --max_samples 1";
+    expect_status(trainer(&home).args(check.split(' ')), 0);
+    let labels = &json(&scratch.path("examples.jsonl"))["labels"];
+    let given = labels.as_array().unwrap().iter().take_while(|label| **label == -100).count();
+    assert!(refusal.contains(&format!("takes {given} tokens")), "{given}: {refusal}");
 
     let predictions = fs::read_to_string(adapter.join("generated_predictions.jsonl")).unwrap();
     let predictions: Vec<Value> = predictions.lines().map(|line| line.parse().unwrap()).collect();
@@ -92,7 +100,7 @@ fn a_trained_adapter_answers_as_taught_and_stops_by_itself() {
     for (line, answer) in predictions.iter().zip(answers.into_iter().chain(["Aye."])) {
         assert!(line["predict"] == answer && line["label"] == answer, "{line}");
     }
-    assert_eq!(predictions[0]["prompt"], "Sailor\n\n### Instruction:\nship\n\n### Response:");
+    assert_eq!(predictions[0]["prompt"], "Sailor\n\n### Instruction:\nsay:ship\n\n### Response:");
     assert!(
         json(&adapter.join(".trainer-run.json"))["files"]
             .to_string()
@@ -135,7 +143,7 @@ fn the_base_is_found_or_asked_for(scratch: &Scratch) {
 #[test]
 #[ignore = "needs transformers in TRAINER_PYTHON"]
 fn transformers_gives_the_same_greedy_text_from_a_merged_model() {
-    let scratch = taught("");
+    let scratch = taught("--source_prefix say:");
     let home = scratch.path("");
     expect_status(
         trainer(&home).args(["merge", "--adapter", "out/adapter", "--output", "merged"]),

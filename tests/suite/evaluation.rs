@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::model::support::{case, copy, with_tokenizer};
 use crate::runs::{ADAPTER, Scratch, expect_status, json, logged, tensors};
+use crate::text::tiny;
 
 const QUICK: &str = "--lora_rank 4 --bf16 false --per_device_train_batch_size 2";
 
@@ -138,6 +139,29 @@ fn do_eval_alone_gives_the_known_loss() {
         assert!((result(&output, "perplexity") / loss.exp() - 1.0).abs() < 2e-5, "{name}");
         assert!(!output.join(ADAPTER).exists());
     }
+}
+
+#[test]
+fn an_adapter_is_evaluated_as_it_was_trained() {
+    let (scratch, model) = (Scratch::new(), with_tokenizer("llama3").unwrap());
+    let added = tiny::byte_level(&["<|end|>"], &json!({"eos_token": "<|end|>"}));
+    fs::write(scratch.path("data.jsonl"), r#"{"instruction": "Q", "output": "A"}"#).unwrap();
+    let common = format!(
+        "--model_name_or_path {} --train_file data.jsonl --eval_file data.jsonl --bf16 false",
+        model.path().display()
+    );
+    let training = format!(
+        "{common} --max_steps 1 --lora_rank 4 --train_mode lora --source_prefix say: \
+         --default_system S --tokenizer_name_or_path {}",
+        added.path().display()
+    );
+    let expected = result(&scratch.train("out", &training), "eval_loss");
+    let again = |flags: &str| {
+        let flags = format!("{common} --do_train false --adapter_name_or_path out {flags}");
+        result(&scratch.train("scores", &flags), "eval_loss")
+    };
+    assert!((again("") - expected).abs() < 2e-5);
+    assert!((again("--train_mode qlora") - expected).abs() > 1e-3);
 }
 
 #[test]

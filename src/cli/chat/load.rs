@@ -9,20 +9,21 @@ use clap::ArgMatches;
 use serde::de::DeserializeOwned;
 
 use crate::backend::{DType, Device};
+use crate::cli::base;
+use crate::cli::flags::text;
 use crate::dist::Group;
 use crate::model::decoder;
 use crate::model::generation::Generator;
-use crate::model::hub::{ADAPTER_CONFIG, Access, Kind};
+use crate::model::hub::{ADAPTER_CONFIG, Access};
 use crate::model::{Architecture, Model, Spec, Storage, Trained};
 use crate::report::Transfer;
-use crate::store::adapter::{Origin, SavedAdapter};
-use crate::text::{Template, Tokenizer, inert};
+use crate::store::adapter::SavedAdapter;
+use crate::text::{Defaults, Template, Tokenizer, inert};
 use crate::train::hardware::Hardware;
-use crate::train::setup::{fetch, fetch_weights, open_adapter};
+use crate::train::setup::{fetch_weights, open_adapter};
 
 /// Without `--context`: the most, and the least that it is halved to where memory is short.
 const CONTEXTS: [usize; 2] = [4096, 256];
-const NF4: Storage = Storage::Nf4 { double: true };
 
 /// A model that is ready to answer.
 pub struct Speaker {
@@ -55,24 +56,15 @@ impl Speaker {
             .map(|name| open_adapter(name, &Access::default(), &Group::alone()))
             .transpose()?;
         let (adapter, folder) = opened.unzip();
-        let origin = (whole_model.or(text(matches, "model")))
-            .map(|name| Origin { name_or_path: name.into(), revision: None })
-            .or_else(|| adapter.as_ref()?.origin())
-            .context("the adapter does not name its base model; give --model")?;
-        let access = Access { revision: origin.revision, ..Access::default() };
-        let mut base = fetch(&origin.name_or_path, Kind::Model, &access, &Group::alone())
-            .context("the base model cannot be had; --model can name it")?;
+        let (base_name, mut base) =
+            base::fetch(whole_model.or(text(matches, "model")), adapter.as_ref())?;
         let architecture = Architecture::read(base.folder())?;
 
         let trained = adapter.as_ref().and_then(SavedAdapter::storage);
-        let storage = match (text(matches, "base"), trained) {
-            (Some("original"), _) => Storage::Dense,
-            (Some("nf4"), None | Some(Storage::Dense)) => NF4,
-            _ => trained.unwrap_or(Storage::Dense),
-        };
+        let stated = base::stated_storage(matches, adapter.as_ref());
+        let storage = stated.or(trained).unwrap_or(Storage::Dense);
         let own = folder.as_deref().unwrap_or(base.folder());
-        let stated = adapter.as_ref().and_then(|adapter| adapter.argument("template_name"));
-        let template = template(matches, own, base.folder(), stated.as_deref())?;
+        let template = template(matches, own, base.folder(), adapter.as_ref())?;
 
         let hardware = Hardware::find(choice(matches, "device").context("it has a default")?)?;
         let mut device = hardware.open()?;
@@ -82,7 +74,7 @@ impl Speaker {
         let context = context(matches, &hardware, &architecture, &spec)?;
         let summary = format!(
             "{}{}{}, {}, on {} in {}",
-            origin.name_or_path,
+            base_name,
             if storage == Storage::Dense { "" } else { " in NF4" },
             adapter.as_ref().and(named).map(|name| format!(" with {name}")).unwrap_or_default(),
             match template.name() {
@@ -104,39 +96,29 @@ impl Speaker {
     }
 }
 
-fn text<'a>(matches: &'a ArgMatches, name: &str) -> Option<&'a str> {
-    matches.get_one::<String>(name).map(String::as_str)
-}
-
 /// A flag whose values are spelled as in the arguments.
 fn choice<T: DeserializeOwned>(matches: &ArgMatches, name: &str) -> Option<T> {
     serde_json::from_value(text(matches, name)?.into()).ok()
 }
 
-/// `own` is the adapter's folder, or the model's. `stated` is the template in its arguments.
+/// `own` is the adapter's folder, or the model's.
 fn template(
     matches: &ArgMatches,
     own: &Path,
     base: &Path,
-    stated: Option<&str>,
+    adapter: Option<&SavedAdapter>,
 ) -> Result<Template> {
     // Tokens that were added with the adapter mean nothing to the base alone.
     let home = if matches.get_flag("no-adapter") { base } else { own };
-    let tokenizer = match Tokenizer::of_adapter(home, base)? {
-        None => Tokenizer::load(base)?,
-        found => found,
-    };
-    let tokenizer = Arc::new(tokenizer.with_context(|| {
+    let tokenizer = Tokenizer::of_adapter(home, base)?.with_context(|| {
         format!("{} has no tokenizer, so the model cannot be given text", own.display())
-    })?);
-    let saved = Template::load(own, tokenizer.clone())?;
-    let system = text(matches, "system").or(saved.as_ref().and_then(Template::system));
-    let system = system.map(str::to_owned);
-    let template = match (text(matches, "template"), saved) {
-        (None, Some(saved)) => saved,
-        (name, _) => Template::choose(name.or(stated), tokenizer)?,
-    };
-    Ok(template.with_system(system))
+    })?;
+    let argument = |key| adapter?.argument(key);
+    let unsaved = argument("template_name").filter(|_| !Template::is_saved_in(own));
+    let name = text(matches, "template").or(unsaved.as_deref());
+    let system = text(matches, "system").map(str::to_owned);
+    let stated = Defaults { system, source_prefix: argument("source_prefix") };
+    Ok(Template::of_adapter(own, name, Arc::new(tokenizer))?.with(stated))
 }
 
 fn spec(

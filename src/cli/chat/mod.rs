@@ -10,7 +10,8 @@ use anyhow::{Context, Result, ensure};
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use signal_hook::consts::SIGINT;
 
-use super::{Outcome, Phase};
+use super::flags::flag;
+use super::{Outcome, Phase, base};
 use crate::model::generation::{Ending, Request, Sampler};
 use crate::text::{Conversation, Message, Role, inert};
 use load::Speaker;
@@ -18,51 +19,51 @@ use load::Speaker;
 const CLEAR: &str = "/clear";
 
 pub fn command() -> Command {
-    let flag = |name: &'static str, value, help: &'static str| {
-        Arg::new(name).long(name).value_name(value).help(help)
-    };
     let within = |most: f64| {
         move |text: &str| match text.parse::<f64>() {
             Ok(number) if (0.0..=most).contains(&number) => Ok(number),
             _ => Err(format!("expected a number from 0 to {most}")),
         }
     };
-    Command::new("chat").about("Talk to an adapter, or to a merged or fully trained model").args([
-        flag("adapter", "DIR", "The adapter (a folder or a Hub name), or a model's folder")
-            .required_unless_present("model"),
-        flag("prompt", "TEXT", "Answer this and end; otherwise each line of input is a message")
+    Command::new("chat")
+        .about("Talk to an adapter, or to a merged or fully trained model")
+        .args([
+            flag("adapter", "DIR", "The adapter (a folder or a Hub name), or a model's folder")
+                .required_unless_present("model"),
+            flag(
+                "prompt",
+                "TEXT",
+                "Answer this and end; otherwise each line of input is a message",
+            )
             .allow_hyphen_values(true),
-        Arg::new("no-adapter")
-            .long("no-adapter")
-            .action(ArgAction::SetTrue)
-            .help("Let the base model answer, to compare"),
-        flag("system", "TEXT", "The system message [default: as in training]"),
-        flag("template", "NAME", "The chat template [default: as in training]"),
-        flag("temperature", "T", "0 always takes the likeliest token")
-            .allow_negative_numbers(true)
-            .value_parser(within(100.0))
-            .default_value("0"),
-        flag("top-p", "P", "Sample among the likeliest tokens that add up to this")
-            .value_parser(within(1.0))
-            .default_value("1"),
-        flag("seed", "N", "Seeds the sampling")
-            .value_parser(value_parser!(u64))
-            .default_value("42"),
-        flag("max-new-tokens", "N", "The most tokens in an answer")
-            .value_parser(value_parser!(u32).range(1..))
-            .default_value("512"),
-        flag("context", "N", "The most tokens in the conversation [default: up to 4096]")
-            .value_parser(value_parser!(u32).range(2..=1 << 24)),
-        flag("model", "DIR", "The base model, if it is not where the adapter says"),
-        flag("base", "FORM", "The base's weights: as in training, the originals, or in NF4")
-            .value_parser(["trained", "original", "nf4"])
-            .default_value("trained"),
-        flag("device", "KIND", "Where to compute")
-            .value_parser(["auto", "cpu", "cuda"])
-            .default_value("auto"),
-        flag("dtype", "TYPE", "The compute type [default: the device's fastest]")
-            .value_parser(["float32", "bf16", "fp16"]),
-    ])
+            Arg::new("no-adapter")
+                .long("no-adapter")
+                .action(ArgAction::SetTrue)
+                .help("Let the base model answer, to compare"),
+            flag("system", "TEXT", "The system message [default: as in training]"),
+            flag("template", "NAME", "The chat template [default: as in training]"),
+            flag("temperature", "T", "0 always takes the likeliest token")
+                .allow_negative_numbers(true)
+                .value_parser(within(100.0))
+                .default_value("0"),
+            flag("top-p", "P", "Sample among the likeliest tokens that add up to this")
+                .value_parser(within(1.0))
+                .default_value("1"),
+            flag("seed", "N", "Seeds the sampling")
+                .value_parser(value_parser!(u64))
+                .default_value("42"),
+            flag("max-new-tokens", "N", "The most tokens in an answer")
+                .value_parser(value_parser!(u32).range(1..))
+                .default_value("512"),
+            flag("context", "N", "The most tokens in the conversation [default: up to 4096]")
+                .value_parser(value_parser!(u32).range(2..=1 << 24)),
+            flag("device", "KIND", "Where to compute")
+                .value_parser(["auto", "cpu", "cuda"])
+                .default_value("auto"),
+            flag("dtype", "TYPE", "The compute type [default: the device's fastest]")
+                .value_parser(["float32", "bf16", "fp16"]),
+        ])
+        .args(base::flags())
 }
 
 pub fn run(matches: &ArgMatches) -> Outcome {
@@ -140,11 +141,9 @@ impl Chat {
         let Speaker { template, generator, .. } = &self.speaker;
         let context = generator.capacity().longest_sequence;
         let room = context - self.most_tokens.min(context / 2);
-        let system = template.system().map(|text| Message::new(Role::System, text));
         let mut kept = [&self.history[..], &[Message::new(Role::User, message)]].concat();
         let prompt = loop {
-            let messages: Vec<_> = system.iter().chain(&kept).cloned().collect();
-            let prompt = template.encode_prompt(&Conversation::from(messages))?;
+            let prompt = template.encode_prompt(&Conversation::from(kept.clone()))?;
             if prompt.len() <= room || kept.len() == 1 {
                 break prompt;
             }

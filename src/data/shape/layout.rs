@@ -22,7 +22,6 @@ pub struct Layout {
     pub content: Vec<String>,
     /// Spellings of the roles, matched in any case; the first match counts.
     pub roles: Vec<(String, Role)>,
-    pub source_prefix: String,
 }
 
 impl Default for Layout {
@@ -58,7 +57,6 @@ impl Default for Layout {
             role: names(&["role", "from"]),
             content: names(&["content", "value"]),
             roles: roles.map(|(name, role)| (name.to_owned(), role)).into(),
-            source_prefix: String::new(),
         }
     }
 }
@@ -66,8 +64,7 @@ impl Default for Layout {
 impl Layout {
     /// The layout that `prompt_column` and its kin describe.
     pub fn with_columns(columns: &Columns, objective: Objective) -> Self {
-        let source_prefix = columns.source_prefix.clone().unwrap_or_default();
-        let mut layout = Self { source_prefix, ..Self::default() };
+        let mut layout = Self::default();
         if let Some(prompt) = &columns.prompt {
             layout.prompt = vec![prompt.clone()];
             layout.text = vec![prompt.clone()];

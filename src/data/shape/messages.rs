@@ -61,6 +61,9 @@ pub fn entry(item: Field, layout: &Layout) -> Result<Vec<Turn>> {
         }
         _ => vec![Turn::new(role, content(item.required(&layout.content)?)?)],
     };
+    if let Some(reasoning) = item.filled(&["reasoning_content"]).filter(|_| role.is_answer()) {
+        turns[0].message.reasoning = Some(reasoning.text()?);
+    }
     if let Some(weight) = item.filled(&["weight", "loss_weight"]).filter(|_| role.is_answer()) {
         let number = weight.whole_number().ok().filter(|number| matches!(number, 0 | 1));
         let weighted = number.ok_or_else(|| weight.expected("0 or 1"))? == 1;

@@ -57,7 +57,6 @@ enum Shape {
 pub struct Recogniser<'a> {
     pub layout: &'a Layout,
     pub objective: Objective,
-    pub default_system: Option<&'a str>,
     pub vocab_size: usize,
 }
 
@@ -207,12 +206,9 @@ impl Recogniser<'_> {
         if !turns.iter().any(|turn| turn.message.role == Role::User && !turn.is_blank()) {
             return Ok(Err(Skip::NoPrompt));
         }
-        if let Some(first) = turns.iter_mut().find(|turn| turn.message.role == Role::User) {
-            first.message.content.insert_str(0, &self.layout.source_prefix);
-        }
         turns.retain(|turn| turn.message.role != Role::System || !turn.is_blank());
         if turns[0].message.role != Role::System
-            && let Some(system) = system.or(self.default_system.map(str::to_owned))
+            && let Some(system) = system
         {
             turns.insert(0, Turn::new(Role::System, system));
         }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::config::Config;
 use super::{Origin, STORAGE_NOTE};
-use crate::args::Targets;
+use crate::args::{self, Targets};
 use crate::backend::{DType, Device};
 use crate::model::checkpoint::{Checkpoint, Stored};
 use crate::model::hub::{ADAPTER_CONFIG, ADAPTER_FILES};
@@ -70,15 +70,17 @@ impl SavedAdapter {
     pub fn storage(&self) -> Option<Storage> {
         match self.checkpoint.metadata(STORAGE_NOTE) {
             Some(note) => serde_json::from_str(note).ok(),
-            None => {
-                (self.argument("train_mode")? == "qlora").then_some(Storage::Nf4 { double: true })
-            }
+            None => match self.argument("train_mode")?.as_str() {
+                "qlora" => Some(Storage::Nf4 { double: true }),
+                "lora" => Some(Storage::Dense),
+                _ => None,
+            },
         }
     }
 
     /// A text in the arguments that a run left beside the adapter.
     pub fn argument(&self, key: &str) -> Option<String> {
-        let arguments: serde_json::Value = read_json(&self.folder.join("train_args.json")).ok()?;
+        let arguments: serde_json::Value = read_json(&self.folder.join(args::SAVED_FILE)).ok()?;
         arguments.get(key)?.as_str().map(str::to_owned)
     }
 

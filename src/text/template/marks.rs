@@ -88,10 +88,11 @@ impl<'a> Marks<'a> {
         let tools: Vec<_> = conversation.tools.iter().map(ToString::to_string).collect();
         let messages = conversation.messages.iter();
         let texts = messages.flat_map(|message| {
-            [Some(&message.content), message.input.as_ref(), message.remark.as_ref()]
+            let optional = [&message.input, &message.remark, &message.reasoning];
+            optional.into_iter().flatten().chain([&message.content])
         });
         // Most texts have no character of four bytes, which is quick to see.
-        let texts = texts.flatten().chain(&tools).filter(|text| text.as_bytes().contains(&0xf0));
+        let texts = texts.chain(&tools).filter(|text| text.as_bytes().contains(&0xf0));
         let used: HashSet<char> =
             texts.flat_map(|text| text.chars()).filter(|c| ESCAPES.contains(c)).collect();
         let escape = ESCAPES.rev().find(|escape| !used.contains(escape));

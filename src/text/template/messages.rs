@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use minijinja::{Value, context};
 use serde_json::{Value as Json, json};
 
@@ -16,8 +16,13 @@ const TOOLS_HEADING: &str = "You can call the tools below. To call one, answer w
 /// What a template has a form of its own for. All else reaches it as plain messages.
 #[derive(Clone, Copy)]
 pub struct Support {
+    pub system: bool,
     pub definitions: bool,
     pub calls: bool,
+    /// Text beside a call.
+    pub remarks: bool,
+    /// A `<think>` block that opens an answer.
+    pub reasoning: bool,
     /// The role under which it takes a tool's result.
     pub result_role: &'static str,
     /// Alpaca's `input`.
@@ -26,7 +31,15 @@ pub struct Support {
 
 impl Default for Support {
     fn default() -> Self {
-        Self { definitions: false, calls: false, result_role: "user", input: false }
+        Self {
+            system: true,
+            definitions: false,
+            calls: false,
+            remarks: true,
+            reasoning: false,
+            result_role: "user",
+            input: false,
+        }
     }
 }
 
@@ -66,17 +79,31 @@ impl Support {
             }
             entries.insert(0, Entry::new(Role::System, text.into()));
         }
+        if !self.system
+            && entries.first().is_some_and(|first| first.role == Role::System)
+            && let Some(question) = entries.iter().rposition(|entry| entry.role == Role::User)
+        {
+            let text = format!("{}\n\n{}", entries[0].text, entries[question].text);
+            entries[question] = Entry::new(Role::User, text.into());
+            entries.remove(0);
+        }
         Ok(entries)
     }
 
     fn entry<'a>(&self, message: &'a Message) -> Result<Entry<'a>> {
-        let Message { role, content, input, remark } = message;
-        Ok(match input.as_deref().filter(|input| !input.is_empty()) {
+        let Message { role, content, input, remark, reasoning } = message;
+        let mut entry = match input.as_deref().filter(|input| !input.is_empty()) {
             _ if *role == Role::FunctionCall && self.calls => {
                 let calls = calls(content).context(
                     "a function call must be JSON with \"name\" and \"arguments\", or a list of those",
                 )?;
                 let remark = remark.as_deref().unwrap_or_default();
+                ensure!(
+                    self.remarks || remark.trim().is_empty(),
+                    "an answer has both text and a tool call, and the model's own template would \
+                     leave the text out; remove it, or set template_name to one that keeps it, such \
+                     as mistral or llama3"
+                );
                 Entry { calls, markable: true, ..Entry::new(*role, remark.into()) }
             }
             _ if let Some(remark) = remark => {
@@ -84,7 +111,12 @@ impl Support {
             }
             Some(input) if !self.input => Entry::new(*role, format!("{content}\n{input}").into()),
             input => Entry { input, ..Entry::new(*role, content.into()) },
-        })
+        };
+        if let Some(reasoning) = reasoning.as_ref().filter(|_| self.reasoning) {
+            let reasoning = reasoning.trim_matches('\n');
+            entry.text = format!("<think>\n{reasoning}\n</think>\n\n{}", entry.text).into();
+        }
+        Ok(entry)
     }
 
     /// The template's variables. The entries that `marked` picks get marks around their text.

@@ -4,6 +4,8 @@
 //! its texts (`marks`), the marks say which bytes are whose (`spans`), and the tokens take the part
 //! of the bytes that they cover. So no answer is ever searched for.
 
+mod choice;
+mod defaults;
 mod jinja;
 mod marks;
 mod messages;
@@ -11,45 +13,31 @@ mod named;
 mod probe;
 mod spans;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
 
-use super::tokenizer::{
-    AddedToken, CHAT_TEMPLATE_FILE, Matcher, Place, Tokens, read_json, read_text,
-};
+use super::tokenizer::{AddedToken, Matcher, Place, Tokens};
 use super::{Conversation, Encoded, Tokenizer};
-use crate::args;
+pub use defaults::Defaults;
 use jinja::Jinja;
 use marks::{Layout, Marks};
 use messages::{Entry, Support};
 use named::Named;
 use spans::Answers;
 
-/// Holds a [`Saved`], beside an adapter or a trained model.
-const SAVED_FILE: &str = "template.json";
 /// The name of the Jinja template that comes with the model.
 const OWN: &str = "model";
-
-/// What a model was trained with, beyond the Jinja source.
-#[derive(Serialize, Deserialize)]
-struct Saved {
-    name: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    system: Option<String>,
-}
 
 pub struct Template {
     tokenizer: Arc<Tokenizer>,
     name: &'static str,
     /// Why it was taken.
     reason: &'static str,
-    system: Option<String>,
+    defaults: Defaults,
     notes: Vec<String>,
     jinja: Jinja,
-    /// The source that transformers is given.
+    /// The source that transformers is given, less the defaults.
     exported: String,
     /// The tokens that only the template may write.
     reserved: Matcher,
@@ -58,69 +46,6 @@ pub struct Template {
 }
 
 impl Template {
-    /// The template called `name`; with none, the model's own, else its family's, else `plain`.
-    pub fn choose(name: Option<&str>, tokenizer: Arc<Tokenizer>) -> Result<Self> {
-        let folder = tokenizer.folder().to_owned();
-        let own = tokenizer.chat_template()?;
-        let (saved, system) = saved(&folder)?.map(|it| (it.name, it.system)).unzip();
-        let (name, reason) = match (name.map(str::trim), saved) {
-            (Some(name), _) => (name.to_owned(), "as the arguments ask"),
-            (None, Some(saved)) => (saved, "which the model was trained with"),
-            _ if own.is_some() => (OWN.to_owned(), "from its tokenizer's files"),
-            _ => match named::of_family(&tokenizer) {
-                Some(name) => (name.to_owned(), "the model's own chat format"),
-                None => ("plain".to_owned(), "since the model has no chat format of its own"),
-            },
-        };
-        Ok(Self::build(&name, reason, own, tokenizer)?.with_system(system.flatten()))
-    }
-
-    /// What the arguments state, and for the rest what the continued `adapter` was trained with.
-    pub fn for_run(
-        data: &args::Data,
-        adapter: Option<&Path>,
-        tokenizer: Arc<Tokenizer>,
-    ) -> Result<Self> {
-        let trained = match adapter.filter(|_| data.template.is_none()) {
-            Some(folder) => Self::load(folder, tokenizer.clone())?,
-            None => None,
-        };
-        let template =
-            trained.map_or_else(|| Self::choose(data.template.as_deref(), tokenizer), Ok)?;
-        let system = adapter.map(saved).transpose()?.flatten().and_then(|saved| saved.system);
-        Ok(template.with_system(data.default_system.clone().or(system)))
-    }
-
-    /// Replaces [`Template::system`], if given. Empty text is no message.
-    pub fn with_system(self, system: Option<String>) -> Self {
-        Self { system: system.or(self.system).filter(|text| !text.is_empty()), ..self }
-    }
-
-    /// The system message that callers give to conversations that have none. It is saved.
-    pub fn system(&self) -> Option<&str> {
-        self.system.as_deref()
-    }
-
-    /// The template that `save` left in `folder`, or `None` for a folder from another tool.
-    pub fn load(folder: &Path, tokenizer: Arc<Tokenizer>) -> Result<Option<Self>> {
-        let Some(Saved { name, system }) = saved(folder)? else { return Ok(None) };
-        let source = read_text(&folder.join(CHAT_TEMPLATE_FILE))?;
-        let template = Self::build(&name, "which the adapter was trained with", source, tokenizer)?;
-        Ok(Some(template.with_system(system)))
-    }
-
-    /// Writes the template into `folder`, for `load` and for transformers.
-    pub fn save(&self, folder: &Path) -> Result<()> {
-        let saved = Saved { name: self.name.into(), system: self.system.clone() };
-        let saved = serde_json::to_string_pretty(&saved)? + "\n";
-        for (file, content) in [(CHAT_TEMPLATE_FILE, &self.exported), (SAVED_FILE, &saved)] {
-            let path = folder.join(file);
-            std::fs::write(&path, content)
-                .with_context(|| format!("writing {}", path.display()))?;
-        }
-        Ok(())
-    }
-
     fn build(
         name: &str,
         reason: &'static str,
@@ -145,8 +70,10 @@ impl Template {
     fn own(source: String, tokenizer: Arc<Tokenizer>) -> Result<Self> {
         let special = tokenizer.added_tokens().iter().filter(|token| token.special).cloned();
         let mut template = Self::new(OWN, &source, special.collect(), tokenizer)?;
+        template.support.reasoning = source.contains("reasoning_content");
         template.learn_own_frame()?;
         template.learn_tools_and_stops()?;
+        template.learn_system();
         Ok(template)
     }
 
@@ -164,6 +91,7 @@ impl Template {
         let mut template = Self::new(named.name, &source, reserved, tokenizer)?;
         template.exported = exported;
         template.support.input = source.contains("message.input");
+        template.support.reasoning = named.thinks();
         template.notes.extend(named.note.map(str::to_owned));
         template.answers.label = named.labels_stops_as_eos.then(|| template.tokenizer.eos());
         template.learn_tools_and_stops()?;
@@ -179,7 +107,7 @@ impl Template {
         Ok(Self {
             name,
             reason: "",
-            system: None,
+            defaults: Defaults::default(),
             notes: Vec::new(),
             jinja: Jinja::new(source, &tokenizer)?,
             exported: source.to_owned(),
@@ -210,7 +138,8 @@ impl Template {
     pub fn fingerprint(&self) -> blake3::Hash {
         let mut hasher = blake3::Hasher::new();
         hasher.update(self.tokenizer.fingerprint().as_bytes());
-        hasher.update(format!("{} {:?} {}", self.name, self.answers, self.exported).as_bytes());
+        let Self { name, defaults, answers, exported, .. } = self;
+        hasher.update(format!("{name} {defaults:?} {answers:?} {exported}").as_bytes());
         hasher.finalize()
     }
 
@@ -226,6 +155,7 @@ impl Template {
     /// A conversation for training. To drop turns, drop their messages and encode again: frames
     /// number the rounds and fold the system message into the first one.
     pub fn encode(&self, conversation: &Conversation) -> Result<Encoded> {
+        let conversation = &*self.defaults.apply(conversation);
         let mut entries = self.support.entries(conversation)?;
         let mut layout = self.marked_layout(&mut entries, conversation)?;
         let spans = self.answers.spans(&mut layout, &entries)?;
@@ -234,6 +164,7 @@ impl Template {
 
     /// The tokens after which the model writes the next answer of `conversation`.
     pub fn encode_prompt(&self, conversation: &Conversation) -> Result<Vec<u32>> {
+        let conversation = &*self.defaults.apply(conversation);
         let entries = self.support.entries(conversation)?;
         Ok(self.tokenize(&self.layout(&entries, conversation, true, |_| false)?)?.ids)
     }
@@ -285,10 +216,4 @@ impl Template {
         self.tokenizer.append(&layout.text[start..], start, place, &mut tokens)?;
         Ok(tokens)
     }
-}
-
-fn saved(folder: &Path) -> Result<Option<Saved>> {
-    let path = folder.join(SAVED_FILE);
-    let saved = read_json(&path)?.map(|object| serde_json::from_value(object.into()));
-    saved.transpose().with_context(|| format!("{} names no template", path.display()))
 }

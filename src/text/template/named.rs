@@ -8,6 +8,7 @@
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
+use crate::args::nearest;
 use crate::text::Tokenizer;
 use crate::text::tokenizer::{AddedToken, Family, Place};
 
@@ -175,13 +176,12 @@ pub fn find(name: &str) -> Result<&'static Named> {
     if let Some(named) = ALL.iter().find(is_wanted) {
         return Ok(named);
     }
-    let mut names: Vec<_> = ALL.iter().map(|named| named.name).collect();
-    let known = names.join(", ");
-    names.sort_by_key(|name| strsim::damerau_levenshtein(name, &wanted));
+    let names = ALL.each_ref().map(|named| named.name);
+    let guess =
+        nearest(&wanted, names).map_or(".".into(), |name| format!("; did you mean {name:?}?"));
     bail!(
-        "unknown template {name:?}; did you mean {:?}? Leave it out to use the model's own, or pick \
-         one of {known}",
-        names[0]
+        "unknown template {name:?}{guess} Leave it out to use the model's own, or pick one of {}",
+        names.join(", ")
     )
 }
 
@@ -235,6 +235,11 @@ impl Named {
         let ends = tokenizer.bos().into_iter().chain([tokenizer.eos()]);
         tokens.extend(ends.map(|id| AddedToken::new(id, &tokenizer.spelling(id), false)));
         Ok(tokens)
+    }
+
+    /// Whether it keeps an answer's reasoning apart.
+    pub fn thinks(&self) -> bool {
+        self.settings.contains("thinks")
     }
 
     /// The whole Jinja source for `tokenizer`.

@@ -26,6 +26,10 @@ fn common_start<'a>(a: &'a str, b: &str) -> &'a str {
 }
 
 impl Template {
+    fn rendered(&self, sample: &Conversation) -> Result<String> {
+        Ok(self.layout(&self.support.entries(sample)?, sample, false, |_| false)?.text)
+    }
+
     /// What is rendered between the text of `message` and the next text, or the end.
     fn frame_after(&self, message: usize, sample: &Conversation, prompt: bool) -> Result<String> {
         let layout = self.layout(&self.support.entries(sample)?, sample, prompt, |_| true)?;
@@ -60,6 +64,26 @@ impl Template {
         Ok(())
     }
 
+    /// Mistral's own template shows the system message only while a question comes last, so it would
+    /// be in every prompt and in no training example.
+    pub(super) fn learn_system(&mut self) {
+        use Role::{Assistant, FunctionCall, Observation, System, User};
+
+        let loses_it = |roles: &[Role]| {
+            self.rendered(&dialogue(roles)).is_ok_and(|text| !text.contains("message 0"))
+        };
+        if loses_it(&[System, User, Assistant])
+            || loses_it(&[System, User, FunctionCall, Observation, Assistant])
+        {
+            self.support.system = false;
+            self.notes.push(
+                "The template leaves the system message out of a finished conversation, so that \
+                 text is put before the last question."
+                    .into(),
+            );
+        }
+    }
+
     /// Finds what the template has a form for, and the tokens that end its answers.
     pub(super) fn learn_tools_and_stops(&mut self) -> Result<()> {
         use Role::{Assistant, FunctionCall, Observation, User};
@@ -69,8 +93,10 @@ impl Template {
         offered.tools = vec![json!({"name": TOOL, "description": "", "parameters": parameters})];
         self.adopt_if_shown(Support { definitions: true, ..self.support }, &offered, TOOL);
 
-        let called = dialogue(&[User, FunctionCall]);
-        self.adopt_if_shown(Support { calls: true, ..self.support }, &called, TOOL);
+        let mut called = dialogue(&[User, FunctionCall]);
+        self.adopt_if_shown(Support { calls: true, remarks: false, ..self.support }, &called, TOOL);
+        called.messages[1].remark = Some("message 1".into());
+        self.adopt_if_shown(Support { remarks: true, ..self.support }, &called, "message 1");
 
         let answered = dialogue(&[User, FunctionCall, Observation, Assistant]);
         self.adopt_if_shown(
@@ -104,9 +130,7 @@ impl Template {
     /// Keeps `support` if with it `sample` is rendered, and `needle` is not lost on the way.
     fn adopt_if_shown(&mut self, support: Support, sample: &Conversation, needle: &str) {
         let before = std::mem::replace(&mut self.support, support);
-        let entries = support.entries(sample);
-        let layout = entries.and_then(|entries| self.layout(&entries, sample, false, |_| false));
-        if !layout.is_ok_and(|layout| layout.text.contains(needle)) {
+        if !self.rendered(sample).is_ok_and(|text| text.contains(needle)) {
             self.support = before;
         }
     }

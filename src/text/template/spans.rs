@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::marks::{Layout, Text};
 use super::messages::Entry;
@@ -104,6 +104,17 @@ impl Answers {
                 parts.push((bytes, Kind::Stop { label: self.label.unwrap_or(id) }));
             }
             answer_ends.push(cursor);
+        }
+        let is_lost = |&(entry, found): &(&Entry, &Found)| entry.markable && found.text.is_none();
+        if let Some((entry, _)) = entries.iter().zip(&found).find(is_lost) {
+            bail!(
+                "the template leaves out {}; remove or move it, or set another template_name",
+                match entry.role {
+                    Role::System => "a system message",
+                    Role::Observation => "a tool's result",
+                    _ => "a user's message",
+                }
+            );
         }
         for text in &layout.texts {
             let kind = match entries.get(text.message).map(|entry| entry.role) {

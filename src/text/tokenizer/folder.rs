@@ -6,20 +6,14 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::AddedToken;
+use crate::model::hub::{
+    ADDED_TOKENS, CHAT_TEMPLATE, GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE_RECORD,
+    TOKENIZER_CONFIG, VOCABULARIES,
+};
 
-pub const CHAT_TEMPLATE_FILE: &str = "chat_template.jinja";
-
-/// In order of preference.
-const VOCABULARIES: [&str; 4] =
-    ["tokenizer.json", "tokenizer.model", "ice_text.model", "qwen.tiktoken"];
 /// Files that only a folder with a tokenizer has.
-const COMPANIONS: [&str; 5] = [
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-];
+const COMPANIONS: [&str; 5] =
+    [TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, "vocab.json", "merges.txt"];
 
 pub(super) struct Folder {
     pub path: PathBuf,
@@ -31,6 +25,8 @@ pub(super) struct Folder {
     pub model: Value,
     /// The tokens that `tokenizer_config.json` and `added_tokens.json` list.
     declared: Vec<AddedToken>,
+    /// The folder of the model's own template. Beside an adapter of ours lies the trained one.
+    template_home: PathBuf,
 }
 
 impl Folder {
@@ -52,7 +48,7 @@ impl Folder {
             let name = entry?.file_name().to_string_lossy().into_owned();
             let known = VOCABULARIES.iter().chain(&COMPANIONS).any(|known| *known == name);
             let code = name.starts_with("tokenization_") && name.ends_with(".py");
-            if (known || code || name == "generation_config.json") && path.join(&name).is_file() {
+            if (known || code || name == GENERATION_CONFIG) && path.join(&name).is_file() {
                 files.push(path.join(name));
             }
         }
@@ -64,25 +60,26 @@ impl Folder {
             let home = if present(&name) { path } else { model };
             read_json(&home.join(name)).map(|object| Value::from(object.unwrap_or_default()))
         };
-        let mut settings = object("tokenizer_config.json")?;
+        let mut settings = object(TOKENIZER_CONFIG)?;
         let listed = settings.contains_key("added_tokens_decoder");
-        for (key, value) in object("special_tokens_map.json")? {
+        for (key, value) in object(SPECIAL_TOKENS)? {
             // transformers lets this older file win, unless the newer list of tokens is there.
             if !listed || !settings.contains_key(&key) {
                 settings.insert(key, value);
             }
         }
         let settings = Value::Object(settings);
-        let declared = declared_tokens(&settings, object("added_tokens.json")?)
+        let declared = declared_tokens(&settings, object(ADDED_TOKENS)?)
             .with_context(|| format!("the added tokens in {}", path.display()))?;
         Ok(Some(Self {
             path: path.to_owned(),
             vocabulary: path.join(vocabulary),
             files,
             settings,
-            generation: of_model("generation_config.json")?,
+            generation: of_model(GENERATION_CONFIG)?,
             model: of_model("config.json")?,
             declared,
+            template_home: if present(&TEMPLATE_RECORD) { model } else { path }.to_owned(),
         }))
     }
 
@@ -138,9 +135,9 @@ impl Folder {
             let list = self.settings["chat_template"].as_array()?;
             list.iter().find(|entry| entry["name"] == name)?["template"].as_str().map(str::to_owned)
         };
-        let (default, tool_use) = match read_text(&self.path.join(CHAT_TEMPLATE_FILE))? {
+        let (default, tool_use) = match read_text(&self.template_home.join(CHAT_TEMPLATE))? {
             Some(source) => {
-                let tool_use = self.path.join("additional_chat_templates/tool_use.jinja");
+                let tool_use = self.template_home.join("additional_chat_templates/tool_use.jinja");
                 (Some(source), read_text(&tool_use)?)
             }
             None => {

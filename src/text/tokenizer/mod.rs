@@ -17,7 +17,7 @@ use anyhow::{Context, Result, anyhow, bail};
 
 pub(super) use added::{AddedToken, Matcher};
 pub(super) use family::Family;
-pub(super) use folder::{CHAT_TEMPLATE_FILE, read_json, read_text};
+pub(super) use folder::{read_json, read_text};
 pub use stream::{PlainStream, StreamDecoder};
 pub(super) use tokens::{Place, Tokens};
 
@@ -60,9 +60,13 @@ impl Tokenizer {
         Self::of_adapter(folder, folder)
     }
 
-    /// As `load`, for an adapter's copy, which may lack the settings in the folder of its `base`.
+    /// An adapter's copy, which may lack the settings in the folder of its `base`; else the base's.
     pub fn of_adapter(folder: &Path, base: &Path) -> Result<Option<Self>> {
-        let Some(folder) = Folder::open(folder, base)? else { return Ok(None) };
+        let folder = match Folder::open(folder, base)? {
+            None => Folder::open(base, base)?,
+            own => own,
+        };
+        let Some(folder) = folder else { return Ok(None) };
         let path = &folder.vocabulary;
         let bytes = folder::read(path)?;
         let family = Family::of(&folder, tiktoken::is_tiktoken(&bytes))?;
@@ -227,7 +231,7 @@ impl Tokenizer {
         self.fingerprint
     }
 
-    pub(super) fn folder(&self) -> &Path {
+    pub fn folder(&self) -> &Path {
         &self.folder.path
     }
 

@@ -158,6 +158,7 @@ fn the_cache_follows_content_and_settings_but_not_paths() {
         "--max_samples 1 --prompt_column x --response_column y",
         "--default_system S",
         "--source_prefix P",
+        "--template_name alpaca",
         "--mask_history",
         "--train_on_prompt",
     ] {
@@ -170,12 +171,6 @@ fn the_cache_follows_content_and_settings_but_not_paths() {
     folder.write("a.jsonl", content.replace('B', "C"));
     std::fs::File::open(&path).unwrap().set_modified(modified).unwrap();
     assert_ne!(run("a.jsonl", "").1, first);
-
-    let tokenizer = Tokenizer::load(&fixture("tokenizer")).unwrap().unwrap();
-    let other = Template::choose(Some("alpaca"), Arc::new(tokenizer)).unwrap();
-    let plan = folder.plan("--train_file @/b.jsonl");
-    let prepared = trainer::data::prepare(&plan, Some(&other), VOCAB_SIZE, &|_| {}).unwrap();
-    assert_ne!(prepared.train.unwrap().fingerprint(), first);
 }
 
 #[test]

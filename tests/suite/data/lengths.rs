@@ -26,6 +26,12 @@ fn the_oldest_rounds_go_first_and_the_system_message_stays() {
 }
 
 #[test]
+fn the_source_prefix_outlasts_the_oldest_round() {
+    let record = json!({"messages": turns(&[LONG, "A", "Q", "B"])});
+    assert_cut_to(&record, "--source_prefix P", &["<user\nPQ>\n<assistant\n[B>]\n"]);
+}
+
+#[test]
 fn a_long_prompt_loses_its_middle_and_keeps_the_markers() {
     let record = json!({"system": "S", "instruction": LONG, "output": "A"});
     assert_cut_to(&record, "", &["<system\nS>\n<user\nABCDEVWXYZ>\n<assistant\n[A>]"]);

@@ -21,10 +21,10 @@ const VOCAB_SIZE: usize = 320;
 const DPO: &str = "--task_type dpo";
 const PRETRAIN: &str = "--task_type pretrain";
 
-static TEMPLATE: LazyLock<Template> = LazyLock::new(|| {
-    let tokenizer = Tokenizer::load(&fixture("tokenizer")).unwrap().unwrap();
-    Template::choose(None, Arc::new(tokenizer)).unwrap()
-});
+static TOKENIZER: LazyLock<Arc<Tokenizer>> =
+    LazyLock::new(|| Arc::new(Tokenizer::load(&fixture("tokenizer")).unwrap().unwrap()));
+static TEMPLATE: LazyLock<Template> =
+    LazyLock::new(|| Template::choose(None, TOKENIZER.clone()).unwrap());
 
 /// The library's reading of the same tokenizer, which shares no code with our templates.
 static ORACLE: LazyLock<tokenizers::Tokenizer> = LazyLock::new(|| {
@@ -57,7 +57,9 @@ impl Folder {
     }
 
     fn prepare(&self, flags: &str) -> Result<Prepared> {
-        trainer::data::prepare(&self.plan(flags), Some(&TEMPLATE), VOCAB_SIZE, &|_| {})
+        let plan = self.plan(flags);
+        let template = Template::for_run(&plan.data, None, TOKENIZER.clone())?;
+        trainer::data::prepare(&plan, Some(&template), VOCAB_SIZE, &|_| {})
     }
 }
 

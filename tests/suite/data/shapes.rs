@@ -266,3 +266,21 @@ fn the_preview_marks_targets_and_escapes_what_could_steer_a_terminal() {
     let expected = r"<|im_start|>user\n\u{1b}[2J\u{27e6}好<|im_end|>\n<|im_start|>assistant\n⟦A\r<|im_end|>⟧\n";
     assert!(preview.ends_with(expected), "{preview}");
 }
+
+#[test]
+fn reasoning_is_trained_where_the_template_has_a_form_for_it() {
+    let dialogue = |answer| json!({"messages": [{"role": "user", "content": "Q"}, answer]});
+    let call = json!([{"name": "f", "arguments": {}}]);
+    for (content, calls) in [("A", Value::Null), ("", call)] {
+        let answer = |content: &str, reasoning: &str| {
+            dialogue(json!({
+                "role": "assistant", "content": content, "reasoning_content": reasoning,
+                "tool_calls": calls,
+            }))
+        };
+        let inline = answer(&format!("<think>\nR\n</think>\n\n{content}"), "");
+        let qwen3 = "--template_name qwen3";
+        assert_eq!(trained(answer(content, "R"), qwen3), trained(inline, qwen3));
+        assert_eq!(trained(answer(content, "R"), ""), trained(answer(content, ""), ""));
+    }
+}

@@ -37,7 +37,8 @@ fn resumes_exactly(on: On, (task, records): (&str, &[&str]), modes: &[&str]) -> 
         let earlier = fs::read(whole.join("checkpoint-1").join(result))?;
         assert!(earlier != fs::read(whole.join(result))?, "{mode}: step 2 changed nothing");
         let tokenizer = Arc::new(Tokenizer::load(&whole)?.expect("the tokenizer is saved"));
-        assert!(Template::load(&whole, tokenizer)?.is_some(), "{mode}: no template is saved");
+        assert!(Template::is_saved_in(&whole), "{mode}: no template is saved");
+        Template::of_adapter(&whole, None, tokenizer)?;
     }
     Ok(())
 }

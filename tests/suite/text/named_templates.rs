@@ -83,9 +83,9 @@ fn each_has_its_form_and_survives_saving() {
         assert_eq!(pieces(&template, &dialogue, Kind::Answer).last(), Some(&(1, "B".into())));
 
         let folder = tiny::folder(&[]);
-        assert!(Template::load(folder.path(), tokenizer.clone()).unwrap().is_none());
+        assert!(!Template::is_saved_in(folder.path()));
         template.save(folder.path()).unwrap();
-        let loaded = Template::load(folder.path(), tokenizer.clone()).unwrap().unwrap();
+        let loaded = Template::of_adapter(folder.path(), None, tokenizer.clone()).unwrap();
         assert_eq!(loaded.fingerprint(), template.fingerprint());
     }
 }
@@ -187,6 +187,28 @@ fn tool_turns_take_each_familys_form() {
     }
     let error = named("qwen", &tokenizer).encode(&chat(&["u:U", "c:sum(1)"])).unwrap_err();
     assert!(error.to_string().contains("a function call must be JSON"));
+}
+
+#[test]
+fn text_beside_a_call_is_trained_in_every_template() {
+    let mut dialogue = tool_chat();
+    dialogue.messages[1].remark = Some("Wait.".into());
+    let tokenizer = universal();
+    for (name, _) in FORMS {
+        let text = shown(&named(name, &tokenizer), &dialogue);
+        // ChatGLM-6B trains only the last answer.
+        let trained = text.split('⟦').skip(1).map(|rest| rest.split('⟧').next().unwrap());
+        let found = trained.filter(|part| part.contains("Wait.") && part.contains("sum")).count();
+        assert!(text.contains("Wait.") && found == usize::from(name != "chatglm"), "{text}");
+    }
+    for name in ["chatglm3", "glm4"] {
+        let text = shown(&named(name, &tokenizer), &dialogue);
+        assert!(text.contains("U<|assistant|>⟦\nWait.<|assistant|>sum\n"), "{text}");
+    }
+    let special = ["<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]"];
+    let with_tools = load(tiny::byte_level(&special, &json!({"eos_token": "</s>"})).path());
+    let text = shown(&named("mistral", &with_tools), &dialogue);
+    assert!(text.contains("U[/INST]⟦Wait.[TOOL_CALLS][{\"name\": \"sum\""), "{text}");
 }
 
 #[test]

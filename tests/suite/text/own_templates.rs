@@ -1,7 +1,7 @@
 //! Models' own Jinja templates, in the styles that make labelling hard.
 
 use serde_json::{Value, json};
-use trainer::text::{Kind, Template};
+use trainer::text::{Defaults, Kind, Template};
 
 use super::{chat, load, pieces, shown, tiny, tool_chat};
 use crate::support::fixture;
@@ -111,7 +111,7 @@ fn tool_calls_are_trained_and_results_are_not() {
     ] {
         let text = shown(&style(name), &tool_chat());
         assert!(text.ends_with(&end), "{name}: {text}");
-        assert!(name == "mistral" || text.contains("Adds"), "{name}: {text}");
+        assert!(text.contains("Adds"), "{name}: {text}");
     }
 }
 
@@ -140,7 +140,7 @@ fn a_list_of_templates_is_saved_as_one() {
     .unwrap();
     let folder = tiny::byte_level(&["<s>", "</s>"], &json!({"eos_token": "</s>"}));
     template.save(folder.path()).unwrap();
-    let loaded = Template::load(folder.path(), load(folder.path())).unwrap().unwrap();
+    let loaded = Template::of_adapter(folder.path(), None, load(folder.path())).unwrap();
     for template in [template, loaded] {
         assert_eq!(shown(&template, &chat(&["u:U", "a:A"])), "U</s>⟦A</s>⟧");
         assert!(shown(&template, &tool_chat()).starts_with("\nsum:U</s>⟦"));
@@ -186,4 +186,51 @@ fn every_token_that_closes_a_tools_result_is_frame() {
          {{ m.content }}</s>{% endif %}{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}");
     let text = shown(&template.unwrap(), &tool_chat());
     assert!(text.ends_with("</s>⟧3.5[/TOOL_RESULTS]<|eot_id|>⟦A</s>⟧"), "{text}");
+}
+
+#[test]
+fn text_that_the_template_would_leave_out_is_refused() {
+    let mut dialogue = tool_chat();
+    dialogue.messages[1].remark = Some("Wait.".into());
+    let refusal = style("mistral").encode(&dialogue).unwrap_err().to_string();
+    assert!(refusal.contains("both text and a tool call"), "{refusal}");
+    let refusal = style("mistral").encode(&chat(&["u:U", "a:A", "s:S", "u:V", "a:B"])).unwrap_err();
+    assert!(refusal.to_string().contains("leaves out a system message"), "{refusal}");
+}
+
+#[test]
+fn a_system_message_that_only_prompts_would_have_is_trained_with() {
+    let source = "{% for m in messages if m.role != 'system' %}\
+        {{ messages[0].content ~ '\n\n' if messages[0].role == 'system' and loop.last \
+        and m.role == 'user' }}{{ m.content }}</s>{% endfor %}";
+    let template = own(source).unwrap();
+    let dialogue = chat(&["s:S", "u:U", "a:A", "u:V", "a:B"]);
+    assert_eq!(shown(&template, &dialogue), "U</s>⟦A</s>⟧S\n\nV</s>⟦B</s>⟧");
+    let prompt = template.encode_prompt(&chat(&["s:S", "u:U", "a:A", "u:V"])).unwrap();
+    assert_eq!(template.tokenizer().decode(&prompt).unwrap(), "U</s>A</s>S\n\nV</s>");
+}
+
+#[test]
+fn the_saved_jinja_adds_the_defaults_and_they_can_be_taken_away_again() {
+    let defaults = |system: &str, prefix: &str| Defaults {
+        system: Some(system.into()),
+        source_prefix: Some(prefix.into()),
+    };
+    let awkward = "\"S\" {{ 1 }} %}\\n\n船";
+    let template = style("qwen2").with(defaults(awkward, "say: "));
+    let folder = tiny::byte_level(&["<s>", "</s>"], &json!({"eos_token": "</s>"}));
+    template.save(folder.path()).unwrap();
+    let ours = || Template::of_adapter(folder.path(), None, load(folder.path())).unwrap();
+    // Another program reads the Jinja alone.
+    let theirs = own(std::fs::read_to_string(folder.path().join("chat_template.jinja")).unwrap());
+    let dialogue = chat(&["u:U", "a:A", "u:V", "a:B"]);
+    let spelled = chat(&[&format!("s:{awkward}"), "u:say: U", "a:A", "u:V", "a:B"]);
+    for template in [template, ours(), theirs.unwrap()] {
+        assert_eq!(shown(&template, &dialogue), shown(&style("qwen2"), &spelled));
+        assert_eq!(
+            shown(&template, &chat(&["s:T", "u:U", "a:A"])),
+            shown(&style("qwen2"), &chat(&["s:T", "u:say: U", "a:A"]))
+        );
+    }
+    assert_eq!(shown(&ours().with(defaults("", "")), &dialogue), shown(&style("qwen2"), &dialogue));
 }

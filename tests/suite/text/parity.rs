@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
-use trainer::text::{Conversation, Role, Template};
+use trainer::text::{Conversation, Defaults, Role, Template};
 
 use super::{chat, load, mixed_texts, tool_chat};
 use crate::support::{fixture, python, shared};
@@ -114,7 +114,11 @@ fn chats_give_the_tokens_of_apply_chat_template() {
         if name.ends_with(".jinja") {
             std::fs::copy(fixture("chat_templates").join(name), &own).unwrap();
         }
+        let text = |text: &str| (index % 2 == 1).then(|| text.to_owned());
+        let defaults =
+            Defaults { system: text("Be \"brief\" %}\\n\n船"), source_prefix: text("say:") };
         let template = Template::choose(is_named.then_some(name), load(&folder)).unwrap();
+        let template = template.with(defaults);
         template.save(&saved).unwrap();
 
         let (mut chats, mut ids) = (Vec::new(), Vec::new());

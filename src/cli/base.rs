@@ -1,0 +1,41 @@
+//! What `chat` and `merge` share: finding an adapter's base, and the form of its weights.
+
+use anyhow::{Context, Result};
+use clap::{Arg, ArgMatches};
+
+use super::flags::{flag, text};
+use crate::dist::Group;
+use crate::model::Storage;
+use crate::model::hub::{Access, Kind, Source};
+use crate::store::adapter::{Origin, SavedAdapter};
+use crate::train::setup;
+
+pub fn flags() -> [Arg; 2] {
+    [
+        flag("model", "DIR", "The base model, if it is not where the adapter says"),
+        flag("base", "FORM", "The base's weights: as in training, the originals, or in NF4")
+            .value_parser(["trained", "original", "nf4"])
+            .default_value("trained"),
+    ]
+}
+
+/// The model that is `named`, or else the adapter's base, with its name and without its weights.
+pub fn fetch(named: Option<&str>, adapter: Option<&SavedAdapter>) -> Result<(String, Source)> {
+    let Origin { name_or_path, revision } = named
+        .map(|name| Origin { name_or_path: name.into(), revision: None })
+        .or_else(|| adapter?.origin())
+        .context("the adapter does not name its base model; give --model")?;
+    let access = Access { revision, ..Access::default() };
+    let source = setup::fetch(&name_or_path, Kind::Model, &access, &Group::alone())
+        .context("the base model cannot be had; --model can name it")?;
+    Ok((name_or_path, source))
+}
+
+/// The form that `--base` forces, if it forces one.
+pub fn stated_storage(matches: &ArgMatches, adapter: Option<&SavedAdapter>) -> Option<Storage> {
+    match (text(matches, "base"), adapter.and_then(SavedAdapter::storage)) {
+        (Some("original"), _) => Some(Storage::Dense),
+        (Some("nf4"), None | Some(Storage::Dense)) => Some(Storage::Nf4 { double: true }),
+        _ => None,
+    }
+}

@@ -1,0 +1,33 @@
+//! Declares and reads the commands' flags.
+
+use clap::{Arg, ArgMatches};
+
+use super::failure::{Outcome, Phase};
+use crate::args::Plan;
+
+pub const TRAINING_KEYS: &str = "training-keys";
+
+pub fn flag(name: &'static str, value: &'static str, help: &'static str) -> Arg {
+    Arg::new(name).long(name).value_name(value).help(help)
+}
+
+pub fn text<'a>(matches: &'a ArgMatches, name: &str) -> Option<&'a str> {
+    matches.get_one::<String>(name).map(String::as_str)
+}
+
+/// Lets a command take an arguments file and every training key, beside its own flags.
+pub fn training_keys() -> Arg {
+    Arg::new(TRAINING_KEYS).num_args(0..).last(true).hide(true)
+}
+
+/// The words that `training_keys` collected, ready for `Plan::from_flags`.
+pub fn training_words(matches: &ArgMatches) -> Vec<String> {
+    matches.get_many(TRAINING_KEYS).into_iter().flatten().cloned().collect()
+}
+
+/// The plan of a command that has `training_keys`, and needs a model and data.
+pub fn plan(matches: &ArgMatches) -> Outcome<Plan> {
+    let plan = Plan::from_flags(training_words(matches)).preparing()?;
+    plan.require_inputs().preparing()?;
+    Ok(plan)
+}

@@ -1,0 +1,103 @@
+//! Which template a run or a chat takes, and how a folder remembers the one that it was trained with.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::defaults::{Defaults, without_defaults};
+use super::{OWN, Template, named};
+use crate::args;
+use crate::model::hub::{CHAT_TEMPLATE, TEMPLATE_RECORD};
+use crate::text::Tokenizer;
+use crate::text::tokenizer::{read_json, read_text};
+
+/// What a model was trained with, beyond the Jinja source.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    name: String,
+    #[serde(flatten)]
+    defaults: Defaults,
+}
+
+impl Record {
+    fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(TEMPLATE_RECORD);
+        let record = read_json(&path)?.map(|object| serde_json::from_value(object.into()));
+        record.transpose().with_context(|| format!("{} names no template", path.display()))
+    }
+}
+
+impl Template {
+    /// The template called `name`; with none, the model's own, else its family's, else `plain`.
+    pub fn choose(name: Option<&str>, tokenizer: Arc<Tokenizer>) -> Result<Self> {
+        let record = Record::read(tokenizer.folder())?;
+        let (trained, defaults) = record.map(|it| (it.name, it.defaults)).unzip();
+        let own = tokenizer.chat_template()?;
+        let own = if trained.is_some() { own.map(without_defaults) } else { own };
+        let (name, reason) = match (name.map(str::trim), &trained) {
+            (Some(name), _) => (name, "as the arguments ask"),
+            (None, Some(trained)) => (trained.as_str(), "which the model was trained with"),
+            _ if own.is_some() => (OWN, "from its tokenizer's files"),
+            _ => match named::of_family(&tokenizer) {
+                Some(name) => (name, "the model's own chat format"),
+                None => ("plain", "since the model has no chat format of its own"),
+            },
+        };
+        Ok(Self::build(name, reason, own, tokenizer)?.with(defaults.unwrap_or_default()))
+    }
+
+    /// What the adapter in `folder` was trained with, but for a `name` that is given.
+    pub fn of_adapter(
+        folder: &Path,
+        name: Option<&str>,
+        tokenizer: Arc<Tokenizer>,
+    ) -> Result<Self> {
+        let Some(record) = Record::read(folder)? else { return Self::choose(name, tokenizer) };
+        let template = if name.is_some() {
+            Self::choose(name, tokenizer)?
+        } else {
+            let source = read_text(&folder.join(CHAT_TEMPLATE))?.map(without_defaults);
+            Self::build(&record.name, "which the adapter was trained with", source, tokenizer)?
+        };
+        Ok(Self { defaults: record.defaults.over(Defaults::default()), ..template })
+    }
+
+    /// What the arguments state, and for the rest what the continued `adapter` was trained with.
+    pub fn for_run(
+        data: &args::Data,
+        adapter: Option<&Path>,
+        tokenizer: Arc<Tokenizer>,
+    ) -> Result<Self> {
+        let template = match adapter {
+            Some(folder) => Self::of_adapter(folder, data.template.as_deref(), tokenizer)?,
+            None => Self::choose(data.template.as_deref(), tokenizer)?,
+        };
+        let (system, source_prefix) = (data.default_system.clone(), data.source_prefix.clone());
+        Ok(template.with(Defaults { system, source_prefix }))
+    }
+
+    /// Replaces those of its defaults that are `stated`.
+    pub fn with(self, stated: Defaults) -> Self {
+        Self { defaults: stated.over(self.defaults), ..self }
+    }
+
+    /// False for a folder from another tool.
+    pub fn is_saved_in(folder: &Path) -> bool {
+        folder.join(TEMPLATE_RECORD).exists()
+    }
+
+    /// Writes the template into `folder`, for `of_adapter` and for transformers.
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        let record = Record { name: self.name.into(), defaults: self.defaults.clone() };
+        let record = serde_json::to_string_pretty(&record)? + "\n";
+        let source = self.defaults.exported(&self.exported);
+        for (file, content) in [(CHAT_TEMPLATE, source), (TEMPLATE_RECORD, record)] {
+            let path = folder.join(file);
+            std::fs::write(&path, content)
+                .with_context(|| format!("writing {}", path.display()))?;
+        }
+        Ok(())
+    }
+}
