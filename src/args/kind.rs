@@ -251,3 +251,12 @@ pub(super) fn ensure_inactive(typed: &Value, inactive: &[&str], reason: &str) ->
     ensure!(is_empty || inactive.iter().any(equals), "is not supported: {reason}; remove it{cure}");
     Ok(())
 }
+
+/// A value as one would give it to a flag.
+pub(super) fn plain(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join(","),
+        other => other.to_string(),
+    }
+}

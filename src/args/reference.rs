@@ -5,8 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::foreign::{FOREIGN, Foreign, Verdict};
 use super::keys::{self, COMMON, GROUPS, Key, Role};
-use super::kind::{Kind, Range};
-use super::summary::plain;
+use super::kind::{Kind, Range, plain};
 
 /// The keys as flags, for help and completion. Parsing is `Plan::from_flags`'s job, because it
 /// must take other tools' spellings too.

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use serde_json::Value;
 
 use super::keys::{self, Key, Role};
-use super::kind::Kind;
+use super::kind::{Kind, plain};
 use super::*;
 
 /// Where a run saves [`Plan::to_json`].
@@ -186,15 +186,6 @@ impl Plan {
             Interval::Never => format!("{data}, before and after training"),
             every => format!("{data}, {every}"),
         }
-    }
-}
-
-/// A value as one would give it to a flag.
-pub(super) fn plain(value: &Value) -> String {
-    match value {
-        Value::String(text) => text.clone(),
-        Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join(","),
-        other => other.to_string(),
     }
 }
 

@@ -3,6 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
+use super::kind::plain;
 use super::settings::{Entry, Layer, Settings};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -78,7 +79,7 @@ impl Tool {
             s.value("train_mode") != "full" && s.stated("adapter_name_or_path").is_none();
         for (name, value) in self.defaults(s).as_object().into_iter().flatten() {
             if (new_adapter || !name.starts_with("lora_")) && s.default_to(name, value.clone()) {
-                applied.push(format!("{name} {}", super::summary::plain(value)));
+                applied.push(format!("{name} {}", plain(value)));
             }
         }
         let list =

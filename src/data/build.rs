@@ -11,12 +11,13 @@ use rayon::prelude::*;
 
 use super::cache::WRITING;
 use super::encode::{Encoder, Outcome};
+use super::file::DataFile;
 use super::progress::{Meter, OnProgress, Progress, Stage};
 use super::read::{self, Raw};
+use super::records::Counts;
 use super::shape::Recogniser;
-use super::sources::{DataFile, Source};
+use super::sources::Source;
 use super::store::{Writer, content_hash};
-use super::tally::Counts;
 use crate::args::Objective;
 
 /// A batch ends at either limit. It is large enough to keep many cores busy, while the three that

@@ -12,8 +12,8 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 
 use super::progress::{Meter, OnProgress, Progress, Stage};
+use super::records::Counts;
 use super::store::{Store, Writer};
-use super::tally::Counts;
 
 const MAX_BYTES: u64 = 20 << 30;
 const MAX_ENTRIES: usize = 100;

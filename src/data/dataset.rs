@@ -1,53 +1,11 @@
 //! Tokenised examples, as the training loop sees them.
 
-use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::sources::DataFile;
+use super::example::Example;
+use super::file::{DataFile, Origin};
 use super::store::{Entry, Store};
-use crate::model::Sequence;
-
-/// What one record became. A step never divides it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Example<'a> {
-    Single(Sequence<'a>),
-    /// Each is the same prompt and then its own answer, with labels on all of the answer.
-    Pair {
-        chosen: Sequence<'a>,
-        rejected: Sequence<'a>,
-    },
-}
-
-impl<'a> Example<'a> {
-    /// The one sequence, or the chosen and then the rejected.
-    pub fn sequences(self) -> impl Iterator<Item = Sequence<'a>> {
-        let (first, second) = match self {
-            Self::Single(sequence) => (sequence, None),
-            Self::Pair { chosen, rejected } => (chosen, Some(rejected)),
-        };
-        std::iter::once(first).chain(second)
-    }
-
-    pub fn tokens(self) -> usize {
-        self.sequences().map(|sequence| sequence.ids.len()).sum()
-    }
-}
-
-/// Where a record starts. A pre-training block has the origin of its first token.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Origin<'a> {
-    pub file: &'a Path,
-    /// From 1; in a Parquet file, the row.
-    pub line: u64,
-    pub(super) unit: &'static str,
-}
-
-impl fmt::Display for Origin<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {} {}", self.file.display(), self.unit, self.line)
-    }
-}
 
 /// Examples in file order, mapped from the cache. It is never empty, and each example has a target.
 /// Cloning is cheap. An index past `len()` panics.

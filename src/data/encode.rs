@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 
-use super::dataset::Example;
+use super::example::Example;
 use super::fit::{Limits, Text, Tokens, shorten_prompt};
+use super::records::Skip;
 use super::shape::{Dialogue, Record, Turn};
 use super::store::Stored;
-use super::tally::Skip;
 use crate::model::NO_LABEL;
 use crate::text::{Conversation, Encoded, Kind, Role, Template};
 

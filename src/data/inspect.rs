@@ -5,7 +5,8 @@ use std::io::Write;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::dataset::{Dataset, Example};
+use super::dataset::Dataset;
+use super::example::Example;
 use crate::model::{NO_LABEL, Sequence};
 use crate::text::{Template, Tokenizer, inert};
 

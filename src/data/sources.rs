@@ -8,25 +8,13 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::dataset::Origin;
+use super::file::DataFile;
 use super::read::Format;
 use super::shape::Layout;
 use crate::args::{Data, Objective, Sources, nearest};
 use crate::text::Role;
 
 const INFO_FILE: &str = "dataset_info.json";
-
-#[derive(Clone, Debug)]
-pub struct DataFile {
-    pub path: PathBuf,
-    pub format: Format,
-}
-
-impl DataFile {
-    pub fn at(&self, line: u64) -> Origin<'_> {
-        Origin { file: &self.path, line, unit: self.format.unit() }
-    }
-}
 
 /// Files that share a layout, and one `max_samples`.
 pub struct Source {

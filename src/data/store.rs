@@ -13,8 +13,8 @@ use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
 use memmap2::Mmap;
 use rayon::prelude::*;
 
-use super::dataset::Example;
-use super::tally::Counts;
+use super::example::Example;
+use super::records::Counts;
 use crate::model::Sequence;
 
 const WORD: usize = size_of::<u32>();

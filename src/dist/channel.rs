@@ -18,7 +18,7 @@ use anyhow::{Result, anyhow};
 
 use super::pulse::{Pulse, lock};
 use super::wire::{Ending, Frame, Note};
-use super::{Finding, Phase, Place, Watchdog, links};
+use super::{Finding, Phase, Place, Watchdog, nccl};
 
 const TICK: Duration = Duration::from_millis(250);
 const POLL: Duration = Duration::from_millis(5);
@@ -292,11 +292,11 @@ impl Channel {
             // Only rank 0 hears everybody.
             _ if !self.leads() => {}
             Some(Finding::Stuck(cause)) => self.give_up(cause),
-            Some(Finding::StalledLinks(_)) if links::may_use_peer_to_peer() => {
+            Some(Finding::StalledLinks(_)) if nccl::may_use_peer_to_peer() => {
                 self.end(Ending::RestartWithoutPeerToPeer)
             }
             Some(Finding::StalledLinks(cause)) => {
-                self.give_up(format!("{cause}, even without peer-to-peer. {}", links::ADVICE))
+                self.give_up(format!("{cause}, even without peer-to-peer. {}", nccl::ADVICE))
             }
             None => {}
         }
@@ -310,7 +310,7 @@ impl Channel {
                 while self.open_connections.load(Relaxed) > 0 && at.elapsed() < GRACE {
                     thread::sleep(POLL);
                 }
-                let message = format!("{:#}", links::restart_without_peer_to_peer());
+                let message = format!("{:#}", nccl::restart_without_peer_to_peer());
                 (self.announce)(RUN_FAILED, &message);
                 (RUN_FAILED, message)
             }

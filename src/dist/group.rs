@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use super::channel::{Announce, Channel};
 use super::launcher::{catch_signals, die_with_launcher};
 use super::rendezvous::{Rendezvous, host_name};
-use super::{Phase, Place, Seat, Share, links};
+use super::{Phase, Place, Seat, Share, nccl, wire};
 use crate::report::Transfer;
 
 pub struct Group {
@@ -51,7 +51,7 @@ impl Group {
     /// The process must have no other thread yet, because this sets NCCL's variables.
     pub unsafe fn join(place: &Place, output_dir: &Path, announce: Announce) -> Result<Self> {
         // SAFETY: promised by the caller.
-        unsafe { links::configure_nccl() };
+        unsafe { nccl::configure() };
         die_with_launcher()?;
         let peers = Rendezvous::new(place, output_dir)?.meet()?;
         let signal = catch_signals()?;
@@ -147,7 +147,7 @@ impl Group {
     /// Adds every rank's numbers, place by place.
     pub fn sum(&self, numbers: Vec<f64>) -> Result<Vec<f64>> {
         let Some(channel) = &self.channel else { return Ok(numbers) };
-        let sum = channel.exchange(bytemuck::cast_slice(&numbers).to_vec(), links::add::<f64>)?;
+        let sum = channel.exchange(bytemuck::cast_slice(&numbers).to_vec(), wire::add::<f64>)?;
         Ok(bytemuck::pod_collect_to_vec(&sum))
     }
 

@@ -1,50 +1,16 @@
 //! Collectives on device memory: through NCCL between GPUs, and through rank 0 between CPUs.
 
-use std::env;
-use std::os::unix::process::CommandExt;
-
 use anyhow::{Result, anyhow, ensure};
-use bytemuck::{cast_slice, pod_collect_to_vec};
 
-use super::launcher::this_command;
+use super::nccl::{self, ADVICE, NO_PEER_TO_PEER};
+use super::wire::add;
 use super::{Group, Phase, Seat};
 use crate::backend::{Collective, DType, Device, Matrix, Purpose};
 
-const NO_PEER_TO_PEER: &str = "NCCL_P2P_DISABLE";
-/// Tells a restarted rank why it is one.
-const STALLED: &str = "TRAINER_LINKS_STALLED";
-pub const ADVICE: &str = "NCCL_DEBUG=INFO shows what NCCL tries; between machines, see the firewall \
-                          and NCCL_SOCKET_IFNAME";
 /// The most numbers that rank 0 takes from all CPU ranks at a time.
 const PIECE: usize = 1 << 22;
 /// For each rank. Large enough that NCCL picks the protocol that gradients will take.
 const TESTED_FLOATS: usize = 1 << 18;
-
-/// Replays and exact resume need the same sums each time, and those made inside an NVSwitch are not
-/// promised to be.
-///
-/// # Safety
-/// No other thread may be using the environment.
-pub unsafe fn configure_nccl() {
-    if env::var_os("NCCL_NVLS_ENABLE").is_none() {
-        // SAFETY: promised by the caller.
-        unsafe { env::set_var("NCCL_NVLS_ENABLE", "0") };
-    }
-}
-
-pub fn may_use_peer_to_peer() -> bool {
-    !env::var(NO_PEER_TO_PEER).is_ok_and(|value| value == "1")
-}
-
-/// NCCL reads its variables once, so the program is replaced. The process keeps its id, and no
-/// launcher notices. Returns only if that fails.
-pub fn restart_without_peer_to_peer() -> anyhow::Error {
-    let error = match this_command() {
-        Ok(mut command) => command.env(NO_PEER_TO_PEER, "1").env(STALLED, "1").exec().into(),
-        Err(error) => error,
-    };
-    error.context(format!("the links between the GPUs stalled; set {NO_PEER_TO_PEER}=1"))
-}
 
 fn advise(error: anyhow::Error) -> anyhow::Error {
     anyhow!("{error:#}. {ADVICE}")
@@ -76,7 +42,7 @@ impl Group {
         device.free(view)?;
         self.barrier()?;
         self.enter(Phase::Starting);
-        Ok(env::var_os(STALLED).map(|_| {
+        Ok(nccl::was_restarted().then(|| {
             format!(
                 "warning: The links between the GPUs stalled, so the ranks were restarted without \
                  peer-to-peer, which is slower. PCIe's ACS or the IOMMU is the usual cause. Set \
@@ -120,14 +86,4 @@ impl Group {
         }
         Ok(())
     }
-}
-
-/// Adds vectors of numbers in the order given, so that the same parts give the same bits.
-pub fn add<T: bytemuck::Pod + std::ops::AddAssign>(parts: &[std::sync::Arc<Vec<u8>>]) -> Vec<u8> {
-    let mut sum: Vec<T> = pod_collect_to_vec(&parts[0]);
-    for part in &parts[1..] {
-        let terms: Vec<T> = pod_collect_to_vec(part);
-        sum.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
-    }
-    cast_slice(&sum).to_vec()
 }

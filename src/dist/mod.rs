@@ -9,6 +9,7 @@ mod channel;
 mod group;
 mod launcher;
 mod links;
+mod nccl;
 mod place;
 mod pulse;
 mod rendezvous;

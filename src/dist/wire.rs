@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::sync::Arc;
 
+use bytemuck::{cast_slice, pod_collect_to_vec};
 use serde::{Deserialize, Serialize};
 
 use super::Beat;
@@ -58,4 +59,14 @@ impl Frame {
             _ => Err(ErrorKind::InvalidData.into()),
         }
     }
+}
+
+/// Adds vectors of numbers in the order given, so that the same parts give the same bits.
+pub fn add<T: bytemuck::Pod + std::ops::AddAssign>(parts: &[Arc<Vec<u8>>]) -> Vec<u8> {
+    let mut sum: Vec<T> = pod_collect_to_vec(&parts[0]);
+    for part in &parts[1..] {
+        let terms: Vec<T> = pod_collect_to_vec(part);
+        sum.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+    }
+    cast_slice(&sum).to_vec()
 }

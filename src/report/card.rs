@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::console::figure;
+use super::format::figure;
 use super::{TrainerState, results};
 use crate::args::{Mode, Plan};
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
+use super::format::{clock, figure, trimmed};
 use super::{LogEntry, StepReport};
 
 /// Without a bar, the longest that a healthy run stays silent between steps.
@@ -92,32 +93,6 @@ fn figures(report: &StepReport, loss: f64, pace: &Pace) -> String {
         text += &format!("  {:.0}% of peak", 100.0 * share);
     }
     text
-}
-
-/// A number with about four digits that matter.
-pub(super) fn figure(x: f64) -> String {
-    match x.abs() {
-        0.0 => "0".into(),
-        0.01..10.0 => format!("{x:.4}"),
-        10.0..1000.0 => format!("{x:.2}"),
-        1000.0..1e6 => format!("{x:.0}"),
-        _ => format!("{x:.2e}"),
-    }
-}
-
-/// `figure`, without zeros at the end of its fraction.
-pub(super) fn trimmed(x: f64) -> String {
-    let text = figure(x);
-    let (digits, exponent) = text.split_at(text.find('e').unwrap_or(text.len()));
-    match digits.contains('.') {
-        true => format!("{}{exponent}", digits.trim_end_matches('0').trim_end_matches('.')),
-        false => text,
-    }
-}
-
-pub(super) fn clock(seconds: f64) -> String {
-    let seconds = seconds.round() as u64;
-    format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
 }
 
 /// Recent speed, as sums in which older steps fade.

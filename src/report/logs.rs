@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::console::clock;
+use super::format::clock;
 use super::{Event, LogEntry, TrainerState, tensorboard};
 
 pub const TEXT: &str = "train.log";

@@ -2,7 +2,9 @@
 
 mod card;
 mod console;
+mod format;
 mod logs;
+mod news;
 mod page;
 mod plot;
 mod reporter;
@@ -12,7 +14,8 @@ mod tensorboard;
 mod transfer;
 
 pub use logs::TEXT as LOG_FILE;
-pub use reporter::{Reporter, Status, StepReport};
+pub use news::{Status, StepReport};
+pub use reporter::Reporter;
 pub use results::PREDICT as PREDICTION_FILE;
 pub use state::{Best, Event, EventKind, LogEntry, Mark, TrainerState};
 pub use transfer::Transfer;

@@ -1,6 +1,6 @@
 //! `report.html`: one file with no scripts and no outside resources.
 
-use super::console::{clock, figure};
+use super::format::{clock, figure};
 use super::plot::{self, Series};
 use super::{LogEntry, Status, TrainerState, results};
 use crate::args::Plan;

@@ -1,6 +1,6 @@
 //! Line plots as inline SVG. The lines stretch with the page while the labels keep their size.
 
-use super::console::trimmed;
+use super::format::trimmed;
 
 /// With two points kept from each, this bounds a line's size however long the run is.
 const BUCKETS: usize = 300;

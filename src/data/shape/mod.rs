@@ -7,7 +7,7 @@ mod messages;
 use anyhow::{Result, anyhow, bail};
 use serde_json::Value;
 
-use super::tally::Skip;
+use super::records::Skip;
 use crate::args::Objective;
 use crate::model::NO_LABEL;
 use crate::text::Role;

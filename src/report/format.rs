@@ -1,0 +1,27 @@
+//! Numbers and times as people read them.
+
+/// A number with about four digits that matter.
+pub(super) fn figure(x: f64) -> String {
+    match x.abs() {
+        0.0 => "0".into(),
+        0.01..10.0 => format!("{x:.4}"),
+        10.0..1000.0 => format!("{x:.2}"),
+        1000.0..1e6 => format!("{x:.0}"),
+        _ => format!("{x:.2e}"),
+    }
+}
+
+/// `figure`, without zeros at the end of its fraction.
+pub(super) fn trimmed(x: f64) -> String {
+    let text = figure(x);
+    let (digits, exponent) = text.split_at(text.find('e').unwrap_or(text.len()));
+    match digits.contains('.') {
+        true => format!("{}{exponent}", digits.trim_end_matches('0').trim_end_matches('.')),
+        false => text,
+    }
+}
+
+pub(super) fn clock(seconds: f64) -> String {
+    let seconds = seconds.round() as u64;
+    format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
+}
