@@ -98,7 +98,7 @@ impl Gpu {
         let static_bytes = kernel.program()?.static_shared_bytes();
         (kernel.check(&launch, static_bytes, self.settings.shared_memory_limit()))
             .map_err(|message| format!("kernel {name}: {message}"))?;
-        self.start_launch(&name);
+        self.start_launch(&name, static_bytes + launch.dynamic_shared_bytes);
         let counters = self.statistics.kernels.get_mut(&name);
         self.machine.run(kernel.program()?, launch, &mut self.memory, counters).map_err(
             |fault| {
@@ -112,19 +112,20 @@ impl Gpu {
 
     pub fn matmul(&mut self, matmul: &Matmul) -> Result<()> {
         const NAME: &str = "cublasLtMatmul";
-        self.start_launch(NAME);
+        self.start_launch(NAME, 0);
         let bytes = matmul.run(&mut self.memory)?;
         if let Some(counters) = self.statistics.kernels.get_mut(NAME) {
             counters.global_bytes += bytes;
+            counters.moved_bytes += bytes;
         }
         self.apply_defect()
     }
 
-    fn start_launch(&mut self, name: &str) {
+    fn start_launch(&mut self, name: &str, shared_bytes: usize) {
         self.statistics.launches += 1;
         self.memory.last_written = None;
         if self.settings.statistics_file.is_some() {
-            self.statistics.kernels.entry(name.into()).or_default().launches += 1;
+            self.statistics.kernels.entry(name.into()).or_default().start_launch(shared_bytes);
         }
     }
 

@@ -159,24 +159,6 @@ impl Memory {
         bit_masks(range.clone()).for_each(|(word, mask)| allocation.initialised[word] |= mask);
         Ok(&mut allocation.bytes[range])
     }
-
-    /// Copies within the device. Uninitialised bytes may be copied, and stay uninitialised.
-    pub fn copy(&mut self, to: u64, from: u64, size: usize) -> Result<()> {
-        require!(to.abs_diff(from) >= size as u64, "the source and the destination overlap");
-        let (source, range) = self.locate(from, size)?;
-        let first = source.first_uninitialised(range.clone()).unwrap_or(range.end);
-        let gaps: Vec<usize> = (first..range.end)
-            .filter(|byte| source.initialised[byte / 64] >> (byte % 64) & 1 == 0)
-            .map(|byte| byte - range.start)
-            .collect();
-        let bytes = source.bytes[range].to_vec();
-        self.write(to, size)?.copy_from_slice(&bytes);
-        let (target, range) = self.locate(to, size)?;
-        for byte in gaps.into_iter().map(|gap| range.start + gap) {
-            target.initialised[byte / 64] &= !(1 << (byte % 64));
-        }
-        Ok(())
-    }
 }
 
 /// The little-endian number in 1, 2, 4 or 8 bytes.

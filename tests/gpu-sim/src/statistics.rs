@@ -1,6 +1,9 @@
 //! What can be counted about a run without a GPU.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+
+/// The bytes that device memory moves at a time.
+const SECTOR: usize = 32;
 
 #[derive(Default)]
 pub struct Statistics {
@@ -10,29 +13,51 @@ pub struct Statistics {
     pub synchronisations: u64,
     pub host_to_device_bytes: usize,
     pub device_to_host_bytes: usize,
-    pub device_to_device_bytes: usize,
     pub kernels: BTreeMap<String, Counters>,
 }
 
 #[derive(Default)]
 pub struct Counters {
     pub launches: u64,
+    /// Barriers of a whole block.
+    pub barriers: usize,
     pub global_bytes: usize,
+    /// Each sector once for a launch that reads it, and once for a launch that writes it.
+    pub moved_bytes: usize,
     pub uncoalesced_accesses: usize,
     pub bank_conflicts: usize,
+    /// The most that a block has had.
+    pub shared_bytes: usize,
+    /// What the current launch has moved.
+    sectors: HashSet<(u64, Direction)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Direction {
+    Read,
+    Write,
 }
 
 impl Counters {
+    pub fn start_launch(&mut self, shared_bytes: usize) {
+        self.launches += 1;
+        self.shared_bytes = self.shared_bytes.max(shared_bytes);
+        self.sectors.clear();
+    }
+
     /// Counts one warp's access to global memory, `size` bytes at each lane's address.
-    pub fn count_global(&mut self, addresses: &[Option<u64>], size: usize) {
+    pub fn count_global(&mut self, addresses: &[Option<u64>], size: usize, direction: Direction) {
         let mut places: Vec<u64> = addresses.iter().flatten().copied().collect();
         places.sort_unstable();
         places.dedup();
         let bytes = places.len() * size;
-        places.dedup_by_key(|address| *address / 32);
+        places.iter_mut().for_each(|address| *address /= SECTOR as u64);
+        places.dedup();
         self.global_bytes += bytes;
-        // A contiguous run that starts inside a 32-byte sector needs one sector more.
-        self.uncoalesced_accesses += usize::from(places.len() > bytes.div_ceil(32) + 1);
+        let new = places.iter().filter(|&&sector| self.sectors.insert((sector, direction)));
+        self.moved_bytes += SECTOR * new.count();
+        // A contiguous run that starts inside a sector needs one sector more.
+        self.uncoalesced_accesses += usize::from(places.len() > bytes.div_ceil(SECTOR) + 1);
     }
 
     /// Counts the extra passes that one warp's access to shared memory needs. The 32 banks serve
@@ -47,18 +72,25 @@ impl Counters {
             self.bank_conflicts += passes.into_iter().fold(1, usize::max) - 1;
         }
     }
+
+    fn to_json(&self) -> String {
+        let fields = [
+            ("launches", self.launches as usize),
+            ("barriers", self.barriers),
+            ("global_bytes", self.global_bytes),
+            ("moved_bytes", self.moved_bytes),
+            ("uncoalesced_accesses", self.uncoalesced_accesses),
+            ("bank_conflicts", self.bank_conflicts),
+            ("shared_bytes", self.shared_bytes),
+        ];
+        fields.map(|(name, value)| format!("\"{name}\": {value}")).join(", ")
+    }
 }
 
 impl Statistics {
     pub fn to_json(&self, peak_bytes: usize, allocations: usize) -> String {
         let kernels: Vec<String> = (self.kernels.iter())
-            .map(|(name, Counters { launches, global_bytes, uncoalesced_accesses, bank_conflicts })| {
-                format!(
-                    "    \"{name}\": {{\"launches\": {launches}, \"global_bytes\": {global_bytes}, \
-                     \"uncoalesced_accesses\": {uncoalesced_accesses}, \
-                     \"bank_conflicts\": {bank_conflicts}}}"
-                )
-            })
+            .map(|(name, counters)| format!("    \"{name}\": {{{}}}", counters.to_json()))
             .collect();
         let totals = [
             ("peak_bytes", peak_bytes),
@@ -67,7 +99,6 @@ impl Statistics {
             ("synchronisations", self.synchronisations as usize),
             ("host_to_device_bytes", self.host_to_device_bytes),
             ("device_to_host_bytes", self.device_to_host_bytes),
-            ("device_to_device_bytes", self.device_to_device_bytes),
         ];
         let totals = totals.map(|(name, value)| format!("  \"{name}\": {value},\n")).concat();
         format!("{{\n{totals}  \"kernels\": {{\n{}\n  }}\n}}\n", kernels.join(",\n"))

@@ -149,46 +149,6 @@ fn misused_calls_are_faults() {
 }
 
 #[test]
-fn rows_go_to_the_device_and_back_through_pinned_memory() {
-    if role().is_none() {
-        passed(again("copy", &[]).output());
-        return;
-    }
-    let context = CudaContext::new(0).unwrap();
-    let stream = context.default_stream();
-    let timestamp = || stream.record_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT)).unwrap();
-    let start = timestamp();
-    // SAFETY: the copy takes columns 1 and 2 of a 2 x 3 matrix into the 4 pinned bytes.
-    let columns = unsafe {
-        let (matrix, pinned) =
-            (result::malloc_sync(6).unwrap(), result::malloc_host(4, 0).unwrap());
-        result::memcpy_htod_sync(matrix, &[1u8, 2, 3, 4, 5, 6]).unwrap();
-        let copy = sys::CUDA_MEMCPY2D {
-            srcXInBytes: 1,
-            srcY: 0,
-            srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
-            srcHost: std::ptr::null(),
-            srcDevice: matrix,
-            srcArray: std::ptr::null_mut(),
-            srcPitch: 3,
-            dstXInBytes: 0,
-            dstY: 0,
-            dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_HOST,
-            dstHost: pinned,
-            dstDevice: 0,
-            dstArray: std::ptr::null_mut(),
-            dstPitch: 2,
-            WidthInBytes: 2,
-            Height: 2,
-        };
-        sys::cuMemcpy2D_v2(&copy).result().unwrap();
-        *pinned.cast::<[u8; 4]>()
-    };
-    assert_eq!(columns, [2, 3, 5, 6]);
-    assert!(start.elapsed_ms(&timestamp()).unwrap() > 0.0);
-}
-
-#[test]
 fn cublaslt_multiplies_with_a_bias() {
     if role().is_none() {
         passed(again("multiply", &[]).output());

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 
-use super::{CONTEXTS, DRIVER_FAULT, Driver, Error, Handle, Out, Outcome, put, status};
+use super::{CONTEXT, DRIVER_FAULT, Driver, Error, Handle, Out, Outcome, put, status};
 use crate::gpu::{DEFAULT_SHARED_BYTES, MAX_BLOCK, MAX_GRID};
 use crate::require;
 use crate::settings::uuid;
@@ -103,10 +103,6 @@ entry_points! {
         put(bytes, driver.gpu.settings.memory)
     }
 
-    fn cuDeviceCanAccessPeer(driver, can: Out<i32>, device: i32, peer: i32) {
-        put(can, i32::from(driver.device(device)? != driver.device(peer)?))
-    }
-
     fn cuDevicePrimaryCtxRetain(driver, context: Out<Handle>, device: i32) {
         let device = driver.device(device)?;
         driver.retained[device] += 1;
@@ -119,32 +115,14 @@ entry_points! {
         Ok(())
     }
 
-    fn cuDevicePrimaryCtxSetFlags_v2(driver, device: i32, _flags: u32) {
-        driver.device(device).map(drop)
-    }
-
     fn cuCtxSetCurrent(driver, context: Handle) {
         let device = (context != 0).then(|| driver.context_device(context)).transpose()?;
-        CONTEXTS.with_borrow_mut(|stack| {
-            stack.pop();
-            stack.extend(device);
-        });
+        CONTEXT.set(device);
         Ok(())
     }
 
     fn cuCtxGetCurrent(_, context: Out<Handle>) {
-        put(context, CONTEXTS.with_borrow(|stack| stack.last().map_or(0, |top| FIRST_CONTEXT + top)))
-    }
-
-    fn cuCtxPushCurrent_v2(driver, context: Handle) {
-        let device = driver.context_device(context)?;
-        CONTEXTS.with_borrow_mut(|stack| stack.push(device));
-        Ok(())
-    }
-
-    fn cuCtxPopCurrent_v2(_, context: Out<Handle>) {
-        let device = CONTEXTS.with_borrow_mut(Vec::pop).ok_or("this thread has no current context")?;
-        if context.is_some() { put(context, FIRST_CONTEXT + device) } else { Ok(()) }
+        put(context, CONTEXT.get().map_or(0, |device| FIRST_CONTEXT + device))
     }
 
     fn cuCtxGetDevice(driver, device: Out<i32>) {

@@ -2,9 +2,8 @@
 
 use std::ffi::c_char;
 use std::sync::Arc;
-use std::time::Instant;
 
-use super::{DRIVER_FAULT, Driver, Error, Handle, Out, Outcome, Stream, put, text};
+use super::{DRIVER_FAULT, Driver, Error, Handle, Out, Outcome, Stream, text};
 use crate::gpu::{DEFAULT_SHARED_BYTES, Kernel};
 use crate::machine::Launch;
 use crate::ptx::Module;
@@ -20,14 +19,8 @@ struct LoadedKernel {
     kernel: Kernel,
 }
 
-struct Event {
-    timed: bool,
-    recorded: Option<Instant>,
-}
+struct Event;
 
-const EVENT_DISABLE_TIMING: u32 = 2;
-const MAX_THREADS_PER_BLOCK: u32 = 0;
-const SHARED_SIZE_BYTES: u32 = 1;
 const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
 const PREFERRED_SHARED_MEMORY_CARVEOUT: u32 = 9;
 
@@ -98,13 +91,6 @@ entry_points! {
         driver.load(module, unsafe { text(image) }?)
     }
 
-    fn cuModuleLoadDataEx(
-        driver, module: Out<Handle>, image: *const c_char, _count: u32, _options: usize, _values: usize,
-    ) {
-        // SAFETY: a PTX image is a C string.
-        driver.load(module, unsafe { text(image) }?)
-    }
-
     fn cuModuleUnload(driver, module: Handle) {
         driver.objects.destroy::<LoadedModule>(module)
     }
@@ -114,29 +100,6 @@ entry_points! {
         let name = unsafe { text(name) }?;
         let kernel = Kernel::find(&driver.objects.get::<LoadedModule>(module)?.module, name);
         driver.objects.create(function, LoadedKernel { module, kernel: kernel.ok_or(Error::Status(500))? })
-    }
-
-    fn cuModuleGetGlobal_v2(driver, address: Out<u64>, size: Out<usize>, module: Handle, name: *const c_char) {
-        // SAFETY: the name is a C string.
-        let global = driver.objects.get::<LoadedModule>(module)?.module.global(unsafe { text(name) }?);
-        let global = global.ok_or(Error::Status(500))?;
-        address.map(|address| address.write(global.0));
-        size.map(|size| size.write(global.1));
-        Ok(())
-    }
-
-    fn cuFuncGetAttribute(driver, value: Out<i32>, attribute: u32, function: Handle) {
-        let kernel = driver.kernel(function)?;
-        let static_bytes = kernel.program()?.static_shared_bytes();
-        let found = match attribute {
-            MAX_THREADS_PER_BLOCK => kernel.declaration().max_threads,
-            SHARED_SIZE_BYTES => static_bytes,
-            MAX_DYNAMIC_SHARED_SIZE_BYTES => {
-                kernel.max_dynamic_shared_bytes.unwrap_or(DEFAULT_SHARED_BYTES.saturating_sub(static_bytes))
-            }
-            _ => return Err(format!("unknown function attribute {attribute}").into()),
-        };
-        put(value, found as i32)
     }
 
     fn cuFuncSetAttribute(driver, function: Handle, attribute: u32, value: u32) {
@@ -194,9 +157,9 @@ entry_points! {
         driver.objects.get::<Event>(event).map(drop)
     }
 
-    fn cuEventCreate(driver, event: Out<Handle>, flags: u32) {
+    fn cuEventCreate(driver, event: Out<Handle>, _flags: u32) {
         driver.enter()?;
-        driver.objects.create(event, Event { timed: flags & EVENT_DISABLE_TIMING == 0, recorded: None })
+        driver.objects.create(event, Event)
     }
 
     fn cuEventDestroy_v2(driver, event: Handle) {
@@ -205,8 +168,7 @@ entry_points! {
 
     fn cuEventRecord(driver, event: Handle, stream: Handle) {
         driver.enter_stream(stream)?;
-        driver.objects.get::<Event>(event)?.recorded = Some(Instant::now());
-        Ok(())
+        driver.objects.get::<Event>(event).map(drop)
     }
 
     fn cuEventQuery(driver, event: Handle) {
@@ -217,13 +179,5 @@ entry_points! {
     fn cuEventSynchronize(driver, event: Handle) {
         driver.objects.get::<Event>(event)?;
         driver.synchronise()
-    }
-
-    fn cuEventElapsedTime(driver, milliseconds: Out<f32>, start: Handle, end: Handle) {
-        let mut time = |event| -> Outcome<Instant> {
-            let event = driver.objects.get::<Event>(event)?;
-            Ok(event.recorded.filter(|_| event.timed).ok_or("the event is untimed or not recorded")?)
-        };
-        put(milliseconds, time(end)?.duration_since(time(start)?).as_secs_f32() * 1000.0)
     }
 }

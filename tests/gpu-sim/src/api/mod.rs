@@ -23,7 +23,7 @@ mod nccl;
 mod transfer;
 
 use std::any::Any;
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
@@ -116,15 +116,14 @@ struct Driver {
 }
 
 thread_local! {
-    /// The devices of this thread's context stack.
-    static CONTEXTS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
+    /// The device of this thread's context.
+    static CONTEXT: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
 impl Driver {
     /// Selects the device of the calling thread's context, and returns it.
     fn enter(&mut self) -> Outcome<usize> {
-        let device = CONTEXTS.with_borrow(|stack| stack.last().copied());
-        let device = device.ok_or("this thread has no current context")?;
+        let device = CONTEXT.get().ok_or("this thread has no current context")?;
         require!(self.retained[device] > 0, "the current context has been released");
         self.gpu.memory.device = device;
         Ok(device)

@@ -4,6 +4,7 @@ use super::lanewise;
 use super::statement::{Integer, Statement};
 use crate::machine::{Access, Op, SharedLayout, Space, lanes};
 use crate::memory::from_bytes;
+use crate::statistics::Direction::{Read, Write};
 
 const CACHE_HINTS: &[&str] = &[
     "ca",
@@ -63,7 +64,7 @@ fn load(s: &Statement, space: Space, element: Integer, count: usize) -> Option<O
     let uniform = address.space == Some(Space::Parameter);
     (results.len() == count).then_some(Op::step(move |warp| {
         let addresses = address.in_each_lane(warp);
-        warp.count(space, warp.active, &addresses, width * count);
+        warp.count(space, warp.active, &addresses, width * count, Read);
         for lane in lanes(warp.active) {
             let bytes = warp.read(space, lane, addresses[lane], width * count, Access::Plain);
             let bytes = bytes.map_err(|message| (lane, message))?;
@@ -88,7 +89,7 @@ fn store(s: &Statement, space: Space, element: Integer, count: usize) -> Option<
     let width = element.bits as usize / 8;
     (sources.len() == count).then_some(Op::step(move |warp| {
         let addresses = address.in_each_lane(warp);
-        warp.count(space, warp.active, &addresses, width * count);
+        warp.count(space, warp.active, &addresses, width * count, Write);
         lanes(warp.active).try_for_each(|lane| {
             let mut bytes = [0; 24];
             for (index, &source) in sources.iter().enumerate() {
@@ -125,7 +126,7 @@ fn atomic(s: &mut Statement, space: Space, t: Integer) -> Option<Op> {
     let size = t.bits as usize / 8;
     Some(Op::step(move |warp| {
         let addresses = address.in_each_lane(warp);
-        warp.count(space, warp.active, &addresses, size);
+        warp.count(space, warp.active, &addresses, size, Write);
         lanes(warp.active).try_for_each(|lane| {
             let in_lane = |message| (lane, message);
             let old = warp.read(space, lane, addresses[lane], size, Access::Atomic);
@@ -173,8 +174,8 @@ fn asynchronous_copy(s: &mut Statement, space: Space, shared: &mut SharedLayout)
         let (targets, sources) = (to.in_each_lane(warp), from.in_each_lane(warp));
         let lengths = warp.registers[source_size].map(|length| length as u32 as usize);
         let reading = lanes(warp.active).fold(0, |mask, l| mask | u32::from(lengths[l] > 0) << l);
-        warp.count(Space::Global, reading, &sources, size);
-        warp.count(Space::Shared, warp.active, &targets, size);
+        warp.count(Space::Global, reading, &sources, size, Read);
+        warp.count(Space::Shared, warp.active, &targets, size, Write);
         lanes(warp.active).try_for_each(|lane| {
             let (length, source, mut bytes) = (lengths[lane], sources[lane], [0; 16]);
             if length > size {

@@ -7,6 +7,7 @@
 use super::statement::{Statement, Type};
 use crate::float::Format;
 use crate::machine::{Access, Op, Register, Row, Space, Warp};
+use crate::statistics::Direction::Read;
 
 pub fn decode(s: &mut Statement) -> Option<Op> {
     s.expect(&["sync", "aligned"])?;
@@ -99,7 +100,7 @@ fn load(s: &mut Statement) -> Option<Op> {
         (s.list(0).filter(|list| list.len() == tiles)?.to_vec(), s.address(1)?);
     let step = move |warp: &mut Warp| {
         let addresses = address.in_each_lane(warp);
-        warp.count(space, u32::MAX >> (32 - 8 * tiles), &addresses, 16);
+        warp.count(space, u32::MAX >> (32 - 8 * tiles), &addresses, 16, Read);
         for (index, &result) in results.iter().enumerate() {
             let mut tile = [0; 32];
             for (lane, row) in (index * 8..).zip(tile.chunks_mut(4)) {

@@ -137,6 +137,9 @@ impl Block<'_> {
             }
             let Some(barrier) = barrier else { return Ok(()) };
             self.shared.barrier();
+            if let Some(counters) = &mut self.counters {
+                counters.barriers += 1;
+            }
             if let Op::Barrier(Some(vote)) = &instructions[barrier].op {
                 let (mut yes, mut all) = (0, 0);
                 for (index, flow) in flows.iter().enumerate() {

@@ -3,7 +3,7 @@
 use super::shared::{Access, Shared};
 use super::{Register, Row};
 use crate::memory::Memory;
-use crate::statistics::Counters;
+use crate::statistics::{Counters, Direction};
 use crate::{Result, require};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -127,14 +127,21 @@ impl Warp<'_> {
     }
 
     /// Adds an access by the lanes in `mask` to the statistics, if those are kept.
-    pub fn count(&mut self, space: Space, mask: u32, addresses: &Row, size: usize) {
+    pub fn count(
+        &mut self,
+        space: Space,
+        mask: u32,
+        addresses: &Row,
+        size: usize,
+        direction: Direction,
+    ) {
         let (Some(counters), Some(first)) = (&mut self.counters, lanes(mask).next()) else {
             return;
         };
         let taken: [_; 32] =
             std::array::from_fn(|lane| (mask >> lane & 1 == 1).then(|| addresses[lane]));
         match space.resolve(addresses[first]) {
-            Space::Global => counters.count_global(&taken, size),
+            Space::Global => counters.count_global(&taken, size, direction),
             Space::Shared => {
                 counters.count_shared(&taken.map(|a| a.map(|a| a & 0xffff_ffff)), size)
             }

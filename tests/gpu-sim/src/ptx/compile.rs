@@ -268,7 +268,7 @@ impl<'a> Compiler<'a> {
             }
         }
         Ok(match self.module.variables.get(name) {
-            Some(Variable::Global { address, .. }) => Symbol::Variable(Space::Global, *address),
+            Some(Variable::Global { address }) => Symbol::Variable(Space::Global, *address),
             Some(Variable::DynamicShared) => {
                 Symbol::Variable(Space::Shared, SharedLayout::DYNAMIC_ADDRESS)
             }

@@ -38,7 +38,7 @@ impl Declaration {
 }
 
 enum Variable {
-    Global { address: u64, size: usize },
+    Global { address: u64 },
     Shared(Declaration),
     DynamicShared,
 }
@@ -99,14 +99,6 @@ impl Module {
         self.functions.keys().map(String::as_str).filter(|name| self.kernel(name).is_some())
     }
 
-    /// The address and size of a global or constant variable.
-    pub fn global(&self, name: &str) -> Option<(u64, usize)> {
-        match self.variables.get(name)? {
-            &Variable::Global { address, size } => Some((address, size)),
-            _ => None,
-        }
-    }
-
     /// Decodes every instruction of a kernel, whether or not a launch would reach it.
     pub fn compile(&self, name: &str) -> Result<Program> {
         let kernel = self.kernel(name).ok_or_else(|| format!("there is no kernel {name}"))?;
@@ -151,7 +143,7 @@ impl Module {
                     .flat_map(|value| value.to_le_bytes().into_iter().take(element_bytes));
                 let address =
                     memory.place_variable(bytes.chain(std::iter::repeat(0)).take(size).collect());
-                self.variables.insert(name, Variable::Global { address, size });
+                self.variables.insert(name, Variable::Global { address });
             }
             ".shared" => {
                 let declaration = Declaration::parse(lexer)?;

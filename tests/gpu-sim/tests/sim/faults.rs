@@ -34,9 +34,8 @@ fn memory_remembers_frees_devices_and_unwritten_bytes() {
     let (full, half) = (upload(&mut gpu, &[1; 200]), gpu.memory.allocate(200).unwrap());
     let memory = &mut gpu.memory;
     memory.write(half, 100).unwrap().fill(2);
-    memory.copy(full + 10, half, 150).unwrap();
-    assert_eq!(memory.read(full + 9, 2).unwrap(), [1, 2]);
-    assert_fault(memory.read(full, 200), "uninitialised memory at offset 110");
+    assert_eq!(memory.read(half + 98, 2).unwrap(), [2, 2]);
+    assert_fault(memory.read(half, 200), "uninitialised memory at offset 100");
     memory.free(half).unwrap();
     assert_fault(memory.read(half, 1), "freed");
     assert_fault(memory.free(half), "no live allocation");

@@ -155,3 +155,17 @@ fn strides_are_counted_as_uncoalesced_accesses_and_bank_conflicts() {
         assert_eq!(counters.global_bytes, 256);
     }
 }
+
+#[test]
+fn a_sector_moves_once_in_each_direction_of_each_launch() {
+    let mut gpu = gpu(&[("GPU_SIM_STATS", "unused.json")]);
+    let body = "mad.wide.u32 %d0, %t, 8, %in; ld.global.u32 %r0, [%d0]; bar.sync 0;
+        ld.global.u32 %r1, [%d0+4]; st.global.u32 [%d0], %r1;";
+    for launches in 1..=2 {
+        run_on(&mut gpu, 32, &[0; 64], body).unwrap();
+        let counters = &gpu.statistics.kernels["test"];
+        // Besides the input, the 32 results are written.
+        assert_eq!(counters.moved_bytes, launches * (2 * 256 + 128));
+        assert_eq!(counters.barriers, launches);
+    }
+}
