@@ -25,17 +25,21 @@ KERNEL(256) activation(View x, View y, i64 cols, int gated) {
     store(y, cell.row, cell.col, cell.count, gate);
 }
 
-KERNEL(256) activation_backward(View x, View dy, View dx, i64 cols, int gated) {
+// Also writes the forward pass's output to `y`, if that is present.
+KERNEL(256) activation_backward(View x, View dy, View dx, View y, i64 cols, int gated) {
     Cell<8> cell(cols);
     if (!cell.count) return;
     Fetched<8> first = fetch<8>(x, cell.row, cell.col, cell.count);
     Fetched<8> second = fetch<8>(x, cell.row, cols + cell.col, gated ? cell.count : 0);
     Floats<8> incoming = load<8>(dy, cell.row, cell.col, cell.count), gate = first.widen(), up = second.widen();
+    Floats<8> output;
     UNROLL for (int i = 0; i < 8; i++) {
         Gate at(gate[i], gated);
+        output[i] = at.value * (gated ? up[i] : 1);
         gate[i] = incoming[i] * at.slope * (gated ? up[i] : 1);
         up[i] = incoming[i] * at.value;
     }
     store(dx, cell.row, cell.col, cell.count, gate);
     if (gated) store(dx, cell.row, cols + cell.col, cell.count, up);
+    if (y.data) store(y, cell.row, cell.col, cell.count, output);
 }

@@ -1,8 +1,8 @@
 // Flash attention: a block takes a tile of queries of one head and keeps a running softmax.
 #include "attention_tiles.cuh"
 
-// Keys are fetched FETCHED at a time, and scored in steps that fit in registers.
-constexpr int M = QUERY_M, FETCHED = HEAD == 256 ? 32 : 64, KEYS = HEAD == 64 ? 64 : 32;
+constexpr int M = QUERY_M, KEYS = HEAD == 64 ? 64 : 32;
+constexpr int QUERY_BYTES = QUERY_ROWS * ROW_BYTES, KEY_BYTES = KEYS * ROW_BYTES;
 
 // Weights are 2 ^ (score - base). A row's base is raised only for a score this far above it, which
 // spares most steps the rescaling of the output.
@@ -48,11 +48,20 @@ KERNEL(THREADS, 2) attention_forward(const __grid_constant__ Attention attention
         sum_rows(total, scores);
         weigh_rows(out, scores, values);
     };
-    KeyStream<FETCHED, QUERY_ROWS> stream(attention, span, head, QUERY_ROWS * ROW_BYTES);
-    stream.run([&](int key, u32 keys, u32 values) {
-        ROLLED for (int step = 0; step < FETCHED; step += KEYS)
-            attend(key + step, keys + step * ROW_BYTES, values + step * ROW_BYTES);
-    });
+    KeyHead<KEYS> source(attention, span, head);
+    auto request = [&](int key, u32 stage) {
+        source.request_keys(QUERY_BYTES + stage, key);
+        source.request_values(QUERY_BYTES + stage + KEY_BYTES, key);
+    };
+    int key = span.key_from<KEYS>(0), end = span.keys_end();
+    request(key, 0);
+    ROLLED for (u32 stage = 0; key < end; stage ^= 2 * KEY_BYTES) {
+        await_tiles();
+        int next = span.key_from<KEYS>(key + KEYS);
+        if (next < end) request(next, stage ^ 2 * KEY_BYTES);
+        attend(key, QUERY_BYTES + stage, QUERY_BYTES + stage + KEY_BYTES);
+        key = next;
+    }
 
     if (query >= span.len) return;
     int out_row = span.start + query - attention.cached;

@@ -3,7 +3,7 @@
 // blocks each take half.
 #include "attention_tiles.cuh"
 
-constexpr int KEYS = 64, QUERIES = HEAD == 256 ? 16 : 64, COLS = HEAD == 256 ? 128 : HEAD;
+constexpr int KEYS = 64, QUERIES = HEAD == 64 ? 64 : HEAD == 128 ? 48 : 16, COLS = HEAD == 256 ? 128 : HEAD;
 constexpr int KEY_BYTES = KEYS * ROW_BYTES, QUERY_BYTES = QUERIES * ROW_BYTES;
 constexpr int STAGE_BYTES = 2 * QUERY_BYTES + 2 * QUERIES * sizeof(float);
 
@@ -37,11 +37,10 @@ attention_keys(const __grid_constant__ Attention attention, const __grid_constan
         const u16* d_out = at(gradients.d_out, gradients.d_out_stride, row, head * layout.size);
         request_tile<QUERIES>(attention, stage, queries, attention.qkv_stride, rows);
         request_tile<QUERIES>(attention, stage + QUERY_BYTES, d_out, gradients.d_out_stride, rows);
-        if (threadIdx.x >= 2 * QUERIES) return;
-        int i = threadIdx.x % QUERIES;
-        const float* from =
-            (threadIdx.x < QUERIES ? attention.log_sums : gradients.deltas) + attention.statistic(head, row);
-        copy_4(stage + 2 * QUERY_BYTES + 4 * threadIdx.x, from + (i < rows ? i : 0), i < rows);
+        int is_delta = threadIdx.x / 64, i = threadIdx.x % 64;
+        if (i >= QUERIES) return;
+        const float* from = (is_delta ? gradients.deltas : attention.log_sums) + attention.statistic(head, row);
+        copy_4(stage + 2 * QUERY_BYTES + 4 * (is_delta * QUERIES + i), from + (i < rows ? i : 0), i < rows);
     };
 
     u32 own_keys = own_row * ROW_BYTES, own_values = own_keys + KEY_BYTES;

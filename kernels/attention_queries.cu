@@ -2,7 +2,11 @@
 // both kernels costs two more products, but no sum crosses blocks, so the result is deterministic.
 #include "attention_tiles.cuh"
 
-constexpr int M = QUERY_M, KEYS = QUERY_ROWS / 4, TILE_BYTES = QUERY_ROWS * ROW_BYTES;
+constexpr int M = QUERY_M, KEYS = QUERY_ROWS / 4;
+
+// Shared memory. The queries' tile first holds `out`.
+constexpr u32 QUERY_TILE = 0, D_OUT_TILE = QUERY_ROWS * ROW_BYTES, KEY_TILE = 2 * D_OUT_TILE;
+constexpr u32 VALUE_TILE = KEY_TILE + KEYS * ROW_BYTES, NOTES = VALUE_TILE + KEYS * ROW_BYTES;
 
 // A weight that at most one key of a row can have, even with rounding.
 constexpr float DOMINANT = 0.6f;
@@ -10,7 +14,6 @@ constexpr float DOMINANT = 0.6f;
 // What is known about one query. It lies in shared memory because registers are short.
 struct Notes {
     float log_sum, delta;
-    int dominant_key;
 };
 
 // The dot product of each row of two tiles.
@@ -27,7 +30,35 @@ INLINE void dot_same_rows(float (&dots)[M][2], u32 left, u32 right) {
     FOR_ROWS dots[m][half] = across_lanes<Sum, 4>(dots[m][half]);
 }
 
-// Shared memory: the queries, d_out, two stages of keys and values, which first hold `out`, and the notes.
+// Lane 4 g + i keeps the dominant key of the warp's row 8 i + g. Each lane's `marks` has a byte for each of
+// its rows, with a bit for each of its columns. Returns -1 if the own row has no mark.
+INLINE int key_of_own_row(u32 marks, int first_key) {
+    int lane = fresh_thread() % 4, found = -1;
+    ROLLED for (int other = 0; other < 4; other++) {
+        int bit = __ffs(__shfl_sync(ALL_LANES, marks, other, 4) >> 8 * lane & 0xff) - 1;
+        if (bit >= 0) found = first_key + bit / 2 * 8 + 2 * other + bit % 2;
+    }
+    return found;
+}
+
+// Fills a warp's rows of a tile with their dominant keys, or zeros.
+INLINE void fetch_dominant_keys(const KeyHead<KEYS>& source, u32 tile, int dominant_key) {
+    const Attention& attention = source.attention;
+    int width = attention.alignment == 16 ? 8 : 2;
+    __syncwarp();
+    ROLLED for (u32 element = fresh_thread() % 32 * width; element < 16 * M * HEAD; element += 32 * width) {
+        int row = element / HEAD, col = element % HEAD;
+        int key = __shfl_sync(ALL_LANES, dominant_key, row % 8 * 4 + row / 8);
+        bool inside = key >= 0 && col < attention.layout.size;
+        const u16* from = inside ? source.row(key) + col : source.keys;
+        u32 to = tile + chunk_offset(row, col / 8) + col % 8 * 2;
+        if (width == 8) copy_16(to, from, inside);
+        else copy_pair(attention, to, from, inside);
+    }
+    await_own_copies();
+    __syncwarp();
+}
+
 KERNEL(THREADS, 2)
 attention_queries(const __grid_constant__ Attention attention, const __grid_constant__ AttentionGradients gradients) {
     Rows<QUERY_ROWS> span = block_queries(attention);
@@ -38,66 +69,73 @@ attention_queries(const __grid_constant__ Attention attention, const __grid_cons
         request_tile<QUERY_ROWS>(attention, tile, at(matrix, stride, span.start + span.first, col), stride,
                                  span.len - span.first);
     };
-    request(0, attention.qkv, attention.qkv_stride, layout.query_col(head));
-    request(TILE_BYTES, gradients.d_out, gradients.d_out_stride, head * layout.size);
-    request(2 * TILE_BYTES, attention.out, attention.out_stride, head * layout.size);
+    request(QUERY_TILE, attention.out, attention.out_stride, head * layout.size);
+    request(D_OUT_TILE, gradients.d_out, gradients.d_out_stride, head * layout.size);
     await_tiles();
 
-    u32 own_queries = own_row * ROW_BYTES, own_d_out = own_queries + TILE_BYTES;
-    auto statistic = [&](int m, int half) {
-        return attention.statistic(head, span.start + query + row_of(m, 2 * half));
-    };
-    auto notes = [&](int m, int half) {
-        return (volatile Notes*)(shared + 3 * TILE_BYTES) + own_row + row_of(m, 2 * half);
-    };
+    u32 own_queries = QUERY_TILE + own_row * ROW_BYTES, own_d_out = D_OUT_TILE + own_row * ROW_BYTES;
+    auto notes = [&](int m, int half) { return (volatile Notes*)(shared + NOTES) + own_row + row_of(m, 2 * half); };
     float deltas[M][2] = {};
-    dot_same_rows(deltas, own_d_out, own_d_out + TILE_BYTES);
+    dot_same_rows(deltas, own_d_out, own_queries);
     if (threadIdx.x % 4 == 0) FOR_ROWS {
+        int row = query + row_of(m, 2 * half);
         notes(m, half)->log_sum =
-            query + row_of(m, 2 * half) < span.len ? attention.log_sums[statistic(m, half)] : INFINITY;
+            row < span.len ? attention.log_sums[attention.statistic(head, span.start + row)] : INFINITY;
         notes(m, half)->delta = deltas[m][half];
-        notes(m, half)->dominant_key = -1;
     }
     __syncthreads();
 
     float d_queries[M][HEAD / 8][4] = {}, excess[M][4] = {}, to_base_2 = attention.scale * LOG2_E;
-    KeyStream<KEYS, QUERY_ROWS> stream(attention, span, head, 2 * TILE_BYTES);
-    stream.run([&](int key, u32 keys, u32 values) {
-        if (!span.sees_any(query, 16 * M, key, KEYS)) return;
+    int dominant_key = -1;
+    KeyHead<KEYS> source(attention, span, head);
+    int key = span.key_from<KEYS>(0);
+    request(QUERY_TILE, attention.qkv, attention.qkv_stride, layout.query_col(head));
+    source.request_values(VALUE_TILE, key);
+    // The keys arrive while the values are in use, and the other way round.
+    ROLLED for (int next; key < span.keys_end(); key = next) {
+        bool seen = span.sees_any(query, 16 * M, key, KEYS);
         float scores[M][KEYS / 8][4] = {}, d_scores[M][KEYS / 8][4] = {};
-        dot_rows(scores, own_queries, keys);
+        await_tiles();
+        source.request_keys(KEY_TILE, key);
+        if (seen) dot_rows(d_scores, own_d_out, VALUE_TILE);
+        await_tiles();
+        next = span.key_from<KEYS>(key + KEYS);
+        if (next < span.keys_end()) source.request_values(VALUE_TILE, next);
+        if (!seen) continue;
+        dot_rows<64>(scores, own_queries, KEY_TILE);
         bias_and_mask<false>(scores, attention, span, head, query, key);
-        dot_rows<64>(d_scores, own_d_out, values);
+        u32 dominant = 0;
         FOR_ROWS {
             float log_sum = notes(m, half)->log_sum, delta = notes(m, half)->delta;
             UNROLL for (int n = 0; n < KEYS / 8; n++) UNROLL for (int i = 2 * half; i < 2 * half + 2; i++) {
                 float weight = power_of_2(fmaf(scores[m][n][i], to_base_2, -log_sum));
-                if (weight > DOMINANT) notes(m, half)->dominant_key = key + col_of(n, i);
+                if (weight > DOMINANT) dominant |= 1u << (16 * m + 8 * half + 2 * n + i % 2);
                 d_scores[m][n][i] = weight * (d_scores[m][n][i] - delta);
             }
         }
+        if (__any_sync(ALL_LANES, dominant)) dominant_key = max(dominant_key, key_of_own_row(dominant, key));
         sum_rows(excess, d_scores);
-        weigh_rows(d_queries, d_scores, keys);
-    });
+        weigh_rows(d_queries, d_scores, KEY_TILE);
+    }
 
     if (query >= span.len) return;
     // A row's score gradients should sum to zero. Their excess is the error that the rounding of `out`
     // put into delta. It would swamp the gradient of a row that one key dominates, so it is taken
     // back from that key here, and from delta for the keys' gradients.
-    __syncwarp();
     int lane = fresh_thread() % 32;
     FOR_ROWS {
-        int row = query + 16 * m + 8 * half + lane / 4, col = lane % 4 * 2;
-        float error = excess[m][2 * half];
-        int key = notes(m, half)->dominant_key;
-        if (row >= span.len) continue;
-        if (col == 0) gradients.deltas[attention.statistic(head, span.start + row)] = notes(m, half)->delta + error;
-        if (key < 0) continue;
-        const u16* from = stream.keys + i64(key) * attention.qkv_stride + col;
-        UNROLL for (int c = 0; c < HEAD / 8; c++) {
-            u32 pair = 8 * c + col < layout.size ? from[8 * c] | u32(from[8 * c + 1]) << 16 : 0;
-            d_queries[m][c][2 * half] -= error * unpack(TYPE, pair).x;
-            d_queries[m][c][2 * half + 1] -= error * unpack(TYPE, pair).y;
+        int row = query + 16 * m + 8 * half + lane / 4;
+        if (lane % 4 == 0 && row < span.len)
+            gradients.deltas[attention.statistic(head, span.start + row)] = notes(m, half)->delta + excess[m][2 * half];
+    }
+    fetch_dominant_keys(source, own_d_out, dominant_key);
+    UNROLL for (int m = 0; m < M; m++) UNROLL for (int k = 0; k < HEAD / 16; k++) {
+        u32 pairs[4];
+        LDMATRIX("", pairs, block_address(own_d_out, rows_first(), m, k));
+        UNROLL for (int i = 0; i < 4; i++) {
+            float* sums = d_queries[m][2 * k + i / 2] + i % 2 * 2;
+            float2 channels = unpack(TYPE, pairs[i]);
+            sums[0] -= excess[m][i % 2 * 2] * channels.x, sums[1] -= excess[m][i % 2 * 2] * channels.y;
         }
     }
     const u16* to = at(gradients.d_qkv, gradients.d_qkv_stride, span.start + query, layout.query_col(head));

@@ -2,6 +2,8 @@
 //
 // A row of a tile is HEAD elements. Its 16-byte chunk c lies at c ^ (row % 8), which frees
 // ldmatrix of bank conflicts without padding.
+//
+// Up to heads of 128 a block takes at most 81 KiB, so that two fit on a multiprocessor of an A100.
 #pragma once
 #include "attention.cuh"
 #include "tensor_core.cuh"
@@ -34,9 +36,17 @@ INLINE void copy_4(u32 to, const void* from, bool inside) {
                  "l"(__cvta_generic_to_global(from)), "r"(inside ? 4 : 0) : "memory");
 }
 
+// Two channels of a head that is not aligned to 16 bytes.
+INLINE void copy_pair(const Attention& attention, u32 to, const u16* from, bool inside) {
+    if (attention.alignment == 4) copy_4(to, from, inside);
+    else *(u32*)(shared + to) = inside ? from[0] | u32(from[1]) << 16 : 0;
+}
+
+INLINE void await_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Waits for all copies of the block, and for every warp to finish with the tiles it was using.
 INLINE void await_tiles() {
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    await_own_copies();
     __syncthreads();
 }
 
@@ -61,9 +71,7 @@ INLINE void request_tile(const Attention& attention, u32 tile, const u16* from, 
         int row = pair / (HEAD / 2), col = pair % (HEAD / 2) * 2;
         bool inside = row < rows && col < attention.layout.size;
         const u16* source = from + (inside ? row * stride + col : 0);
-        u32 to = tile + chunk_offset(row, col / 8) + col % 8 * 2;
-        if (attention.alignment == 4) copy_4(to, source, inside);
-        else *(u32*)(shared + to) = inside ? source[0] | u32(source[1]) << 16 : 0;
+        copy_pair(attention, tile + chunk_offset(row, col / 8) + col % 8 * 2, source, inside);
     }
 }
 
@@ -183,41 +191,26 @@ INLINE void write_rows(const Attention& attention, float (&sums)[M][C][4], Scale
     }
 }
 
-// The keys and values that a tile of queries sees, KEYS at a time, with the next always on its way.
-template <int KEYS, int ROWS>
-struct KeyStream {
-    static constexpr int TILE_BYTES = KEYS * ROW_BYTES;
+// The keys and values that a query head reads in one sequence, KEYS at a time.
+template <int KEYS>
+struct KeyHead {
     const Attention& attention;
-    const Rows<ROWS>& span;
+    const Span& span;
     const u16* keys;
-    u32 stages;
 
-    INLINE KeyStream(const Attention& attention, const Rows<ROWS>& span, int head, u32 stages)
-        : attention(attention), span(span), stages(stages) {
+    INLINE KeyHead(const Attention& attention, const Span& span, int head) : attention(attention), span(span) {
         int col = attention.layout.key_col(head / attention.layout.group());
         keys = at(attention.qkv, attention.qkv_stride, span.start, col);
     }
 
-    INLINE void request(int key, u32 stage) const {
-        const u16* from = keys + i64(key) * attention.qkv_stride;
-        request_tile<KEYS>(attention, stage, from, attention.qkv_stride, span.len - key);
-        request_tile<KEYS>(attention, stage + TILE_BYTES, from + attention.layout.key_to_value(), attention.qkv_stride,
-                           span.len - key);
-    }
+    INLINE const u16* row(int key) const { return keys + i64(key) * attention.qkv_stride; }
 
-    // Calls `use(first key, key tile, value tile)`.
-    template <class Use>
-    INLINE void run(Use use) const {
-        int key = span.template key_from<KEYS>(0), end = span.keys_end();
-        request(key, stages);
-        ROLLED for (u32 stage = 0;; stage ^= 2 * TILE_BYTES) {
-            await_tiles();
-            int next = span.template key_from<KEYS>(key + KEYS);
-            if (next < end) request(next, stages + (stage ^ 2 * TILE_BYTES));
-            use(key, stages + stage, stages + stage + TILE_BYTES);
-            if (next >= end) return;
-            key = next;
-        }
+    INLINE void request_keys(u32 tile, int key) const {
+        request_tile<KEYS>(attention, tile, row(key), attention.qkv_stride, span.len - key);
+    }
+    INLINE void request_values(u32 tile, int key) const {
+        const u16* values = row(key) + attention.layout.key_to_value();
+        request_tile<KEYS>(attention, tile, values, attention.qkv_stride, span.len - key);
     }
 };
 

@@ -165,14 +165,14 @@ INLINE void store(View view, i64 row, i64 col, int count, Floats<N> values) {
 INLINE View vector_of(const float* data) { return {(char*)data, 0, F32}; }
 
 // The N elements of a row that this thread takes, when each row has blocks of its own. `count` is
-// zero past the row's end.
+// zero past the row's end. A block has 256 threads, or fewer if they cover a row.
 template <int N>
 struct Cell {
     i64 row, col;
     int count;
 
     INLINE explicit Cell(i64 cols) {
-        u32 blocks_per_row = (u32((cols + N - 1) / N) + blockDim.x - 1) / blockDim.x;
+        u32 blocks_per_row = u32((u64(cols) + 256 * N - 1) / (256 * N));
         row = blockIdx.x / blocks_per_row;
         col = (i64(blockIdx.x % blocks_per_row) * blockDim.x + threadIdx.x) * N;
         count = int(max(min(cols - col, i64(N)), 0ll));

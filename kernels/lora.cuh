@@ -22,18 +22,18 @@ INLINE void drop(u32& values, const Mask& mask, u32 seed, u32 pair) {
     else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(values) : "r"(factors), "r"(0));
 }
 
-// Adds four accumulator tiles over the block's warps, in a fixed order, and hands each sum to
-// `finish(outer tile, inner tile, row, column, sum)` in one thread.
-template <int WARPS, class Finish>
-INLINE void across_warps(const float (&tiles)[2][2][4], Finish finish) {
-    __shared__ float partial[WARPS][16 * 32];
-    int lane = threadIdx.x % 32;
+// Adds up each lane's four runs over the block's warps, in a fixed order. Warp w < 4 returns run w.
+template <int WARPS>
+INLINE Floats<4> across_warps(Floats<4> (&runs)[4]) {
+    __shared__ float4 partial[WARPS][4][32];
+    int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     __syncthreads();  // An earlier call may still be reading.
-    UNROLL for (int i = 0; i < 16; i++) partial[threadIdx.x / 32][32 * i + lane] = tiles[i / 8][i / 4 % 2][i % 4];
+    UNROLL for (int r = 0; r < 4; r++) partial[warp][r][lane] = {runs[r][0], runs[r][1], runs[r][2], runs[r][3]};
     __syncthreads();
-    ROLLED for (int i = threadIdx.x / 32; i < 16; i += WARPS) {
-        float sum = 0;
-        UNROLL for (int warp = 0; warp < WARPS; warp++) sum += partial[warp][32 * i + lane];
-        finish(i / 8, i / 4 % 2, lane / 4 + i / 2 % 2 * 8, lane % 4 * 2 + i % 2, sum);
+    Floats<4> sum = {};
+    if (warp < 4) UNROLL for (int other = 0; other < WARPS; other++) {
+        float4 part = partial[other][warp][lane];
+        sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
     }
+    return sum;
 }

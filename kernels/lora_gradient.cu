@@ -9,7 +9,8 @@ struct Gradient {
     const u16* hidden;  // [tokens, rank], padded to a multiple of 16 columns
     float* gradient;
     Mask mask;
-    int x_stride, hidden_stride, rank_stride, channel_stride, channels, rank;
+    int x_stride, hidden_stride, gradient_stride, channels, rank;
+    int transposed;  // The gradient is stored as [channels, rank].
 };
 
 // Two tokens' values of the low or the high channel of a pair.
@@ -52,10 +53,19 @@ KERNEL(32 * WARPS) lora_gradient(const __grid_constant__ Jobs<Gradient> jobs, in
     }
     UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
         if (16 * chunk >= job.rank) break;
-        across_warps<WARPS>(sums[chunk], [&](int pair, int high, int row, int col, float sum) {
-            int at = first_channel + row % 8 * 4 + 2 * pair + row / 8, rank = 16 * chunk + 2 * col + high;
-            if (at < job.channels && rank < job.rank)
-                job.gradient[i64(rank) * job.rank_stride + i64(at) * job.channel_stride] += sum;
-        });
+        // A lane holds 4 channels of 4 ranks. Its runs go along the gradient's rows.
+        auto sum_at = [&](int c, int r) { return sums[chunk][c / 2][r % 2][c % 2 * 2 + r / 2]; };
+        Floats<4> runs[4];
+        UNROLL for (int run = 0; run < 4; run++) UNROLL for (int i = 0; i < 4; i++)
+            runs[run][i] = job.transposed ? sum_at(run, i) : sum_at(i, run);
+        Floats<4> total = across_warps<WARPS>(runs);
+        int warp = threadIdx.x / 32, rank = 16 * chunk + 4 * q;
+        int row = (job.transposed ? channel : rank) + warp, rows = job.transposed ? job.channels : job.rank;
+        int col = job.transposed ? rank : channel, count = (job.transposed ? job.rank : job.channels) - col;
+        if (warp >= 4 || row >= rows) continue;
+        View gradient = {(char*)job.gradient, job.gradient_stride, F32};
+        Floats<4> before = load<4>(gradient, row, col, count);
+        UNROLL for (int i = 0; i < 4; i++) total[i] += before[i];
+        store(gradient, row, col, count, total);
     }
 }

@@ -8,9 +8,8 @@ struct Projection {
     const u16* x;
     const u16* matrix;  // [rank, channels]
     u16* out;           // Padded with zeros to a multiple of 16 columns.
-    u16* copy;          // Receives x as it is, if present.
     Mask mask;
-    int x_stride, matrix_stride, out_stride, copy_stride, channels, rank;
+    int x_stride, matrix_stride, out_stride, channels, rank;
     float scale;
 };
 
@@ -29,16 +28,15 @@ KERNEL(32 * WARPS) lora_project(const __grid_constant__ Jobs<Projection> jobs, i
             bool inside = channel < job.channels;
             UNROLL for (int r = 0; r < 4; r++)
                 x[step][r] = read_if<4>(inside, job.x + i64(rows[r]) * job.x_stride + channel);
-            UNROLL for (int n = 0; n < 2 * CHUNKS; n++)
+            // Ranks are dealt to the mma tiles so that a lane's results are 4 neighbouring ones.
+            UNROLL for (int n = 0; n < 2 * CHUNKS; n++) {
+                int rank = n / 2 * 16 + g / 2 * 4 + n % 2 * 2 + g % 2;
                 matrix[step][n] =
-                    read_if<4>(inside && 8 * n + g < job.rank, job.matrix + (8 * n + g) * job.matrix_stride + channel);
+                    read_if<4>(inside && rank < job.rank, job.matrix + i64(rank) * job.matrix_stride + channel);
+            }
         }
         UNROLL for (int step = 0; step < STEPS; step++) {
             int channel = base + 32 * step + 8 * q;
-            if (job.copy && channel < job.channels) UNROLL for (int r = 0; r < 4; r++) {
-                if (first_token + g + 8 * r < tokens)
-                    *(Words<4>*)(job.copy + i64(rows[r]) * job.copy_stride + channel) = x[step][r];
-            }
             if (job.mask.row_keys) UNROLL for (int i = 0; i < 16; i++) {
                 drop(x[step][i / 4].word[i % 4], job.mask, seeds[i / 4], channel / 2 + i % 4);
             }
@@ -52,10 +50,13 @@ KERNEL(32 * WARPS) lora_project(const __grid_constant__ Jobs<Projection> jobs, i
     }
     UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
         if (16 * chunk >= job.rank) break;
-        across_warps<WARPS>(sums[chunk], [&](int m, int n, int row, int col, float sum) {
-            int token = first_token + 16 * m + row;
-            if (token < tokens)
-                job.out[i64(token) * job.out_stride + 16 * chunk + 8 * n + col] = u16(pack(TYPE, job.scale * sum, 0));
-        });
+        Floats<4> of_token[4];
+        UNROLL for (int r = 0; r < 4; r++) UNROLL for (int i = 0; i < 4; i++)
+            of_token[r][i] = sums[chunk][r / 2][i / 2][r % 2 * 2 + i % 2];
+        Floats<4> total = across_warps<WARPS>(of_token);
+        UNROLL for (int i = 0; i < 4; i++) total[i] *= job.scale;
+        int warp = threadIdx.x / 32, token = first_token + g + 8 * warp;
+        if (warp < 4 && token < tokens)
+            store(View{(char*)job.out, job.out_stride, TYPE}, token, 16 * chunk + 4 * q, 4, total);
     }
 }

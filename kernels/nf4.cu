@@ -42,12 +42,21 @@ KERNEL(256) quantize(View x, i64 length, Levels limits, u8* codes, float* maxima
     if (threadIdx.x % 32 == 0) maxima[block] = largest;
 }
 
-// For rows that are multiples of 8 long and codes aligned to 4 bytes. A thread takes 4 runs of 8.
-KERNEL(256) dequantize(Quantized weight, const __grid_constant__ Levels levels, u32 runs, u32 runs_per_row, View y) {
+// For rows that are multiples of 8 long and codes aligned to 4 bytes.
+struct Dequantization {
+    Quantized weight;
+    View y;
+    u32 runs, runs_per_row;
+};
+
+// A thread takes 4 runs of 8.
+KERNEL(256) dequantize(const __grid_constant__ Jobs<Dequantization> jobs, const __grid_constant__ Levels levels) {
     constexpr int RUNS = 4;
+    const auto [weight, y, runs, runs_per_row] = jobs.mine();
+    if (u32(jobs.tile()) * 256 * RUNS >= runs) return;
     __shared__ float level[16];
     if (threadIdx.x < 16) level[threadIdx.x] = levels.of[threadIdx.x];
-    u32 first = blockIdx.x * 256 * RUNS + threadIdx.x, codes[RUNS], blocks[RUNS];
+    u32 first = u32(jobs.tile()) * 256 * RUNS + threadIdx.x, codes[RUNS], blocks[RUNS];
     float scales[RUNS];
     UNROLL for (int i = 0; i < RUNS; i++) {
         u32 run = min(first + 256 * i, runs - 1);

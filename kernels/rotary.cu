@@ -7,38 +7,55 @@ INLINE void turn(float& a, float& b, float cosine, float sine) {
     a = turned;
 }
 
-// A thread takes 8 pairs of one axis of one head. `direction` is 1, or -1 for the inverse.
+// A thread takes two runs of 4 channels, half an axis apart, of HEADS heads, which share the angles.
+// `direction` is 1, or -1 for the inverse.
 KERNEL(256) rotary(View qkv, HeadLayout layout, int adjacent, const float* table, u32 table_rows, int pairs,
                    const u32* positions, int axes, float direction) {
-    u32 groups = (pairs + 7) / 8;
-    Cell<1> cell((layout.heads + layout.kv_heads) * axes * groups);
+    constexpr int HEADS = 2;
+    u32 heads = layout.heads + layout.kv_heads, groups = (pairs + 3) / 4;
+    Cell<1> cell((heads + HEADS - 1) / HEADS * axes * groups);
     if (!cell.count) return;
     u32 item = u32(cell.col);
-    int pair = item % groups * 8, axis = item / groups % axes, head = item / groups / axes,
-        count = min(pairs - pair, 8);
-    int col = (head < layout.heads ? layout.query_col(head) : layout.key_col(head - layout.heads)) + 2 * pairs * axis;
+    int channel = item % groups * 4, axis = item / groups % axes, first_head = item / groups / axes * HEADS;
+    int apart = adjacent ? (pairs + 1) / 2 * 2 : pairs;  // Neighbours that form a pair stay together.
+    int first_count = apart - channel, second_count = 2 * pairs - apart - channel;
 
-    int first_col = col + (adjacent ? 2 * pair : pair), second_col = first_col + (adjacent ? 8 : pairs);
-    int first_count = adjacent ? 2 * count : count, second_count = adjacent ? 2 * count - 8 : count;
-    Fetched<8> first = fetch<8>(qkv, cell.row, first_col, first_count);
-    Fetched<8> second = fetch<8>(qkv, cell.row, second_col, second_count);
+    int cols[HEADS];
+    Fetched<4> first[HEADS], second[HEADS];
+    UNROLL for (int h = 0; h < HEADS; h++) {
+        int head = first_head + h;
+        cols[h] = (head < layout.heads ? layout.query_col(head) : layout.key_col(head - layout.heads)) +
+                  2 * pairs * axis + channel;
+        first[h] = fetch<4>(qkv, cell.row, cols[h], head < heads ? first_count : 0);
+        second[h] = fetch<4>(qkv, cell.row, cols[h] + apart, head < heads ? second_count : 0);
+    }
 
     u32 position = positions[cell.row * axes + axis];
     bool known = position < table_rows;
-    View angles = {(char*)table, 2 * pairs, F32};
-    Floats<8> cosine = load<8>(angles, position, pair, known ? count : 0);
-    Floats<8> sine = load<8>(angles, position, pairs + pair, known ? count : 0);
-    UNROLL for (int i = 0; i < 8; i++) sine[i] *= known ? direction : NAN;
+    // The cosines or the sines of this thread's four pairs.
+    auto waves = [&](int start) -> Floats<4> {
+        View angles = {(char*)(table + start), 2 * pairs, F32};
+        if (!known) return {NAN, NAN, NAN, NAN};
+        if (!adjacent) return load<4>(angles, position, channel, first_count);
+        Floats<2> low = load<2>(angles, position, channel / 2, first_count / 2);
+        Floats<2> high = load<2>(angles, position, (channel + apart) / 2, second_count / 2);
+        return {low[0], low[1], high[0], high[1]};
+    };
+    Floats<4> cosine = waves(0), sine = waves(pairs);
+    UNROLL for (int i = 0; i < 4; i++) sine[i] *= direction;
 
-    Floats<8> a = first.widen(), b = second.widen();
-    if (adjacent) {
-        UNROLL for (int i = 0; i < 4; i++) {
-            turn(a[2 * i], a[2 * i + 1], cosine[i], sine[i]);
-            turn(b[2 * i], b[2 * i + 1], cosine[4 + i], sine[4 + i]);
+    UNROLL for (int h = 0; h < HEADS; h++) {
+        if (first_head + h >= heads) return;
+        Floats<4> a = first[h].widen(), b = second[h].widen();
+        if (adjacent) {
+            UNROLL for (int i = 0; i < 2; i++) {
+                turn(a[2 * i], a[2 * i + 1], cosine[i], sine[i]);
+                turn(b[2 * i], b[2 * i + 1], cosine[2 + i], sine[2 + i]);
+            }
+        } else {
+            UNROLL for (int i = 0; i < 4; i++) turn(a[i], b[i], cosine[i], sine[i]);
         }
-    } else {
-        UNROLL for (int i = 0; i < 8; i++) turn(a[i], b[i], cosine[i], sine[i]);
+        store(qkv, cell.row, cols[h], first_count, a);
+        store(qkv, cell.row, cols[h] + apart, second_count, b);
     }
-    store(qkv, cell.row, first_col, first_count, a);
-    store(qkv, cell.row, second_col, second_count, b);
 }

@@ -119,6 +119,9 @@ impl Operands {
                     (Some(y), Some(residual)) => all.in_place(shaped(residual, shape, F32)?, y),
                     (y, _) => all.writes.extend(y),
                 }
+                if linear.room > 0 {
+                    all.writes.push(float(linear.beside_x(), (linear.x.rows, linear.room))?);
+                }
             }
             Op::LinearBackward { linear, dy, dx } => {
                 let (shape, x) = (all.linear(linear, true)?, linear.x);
@@ -171,10 +174,11 @@ impl Operands {
                 all.reads.push(shaped(x, (y.rows, y.cols * kind.fan_in()), y.dtype)?);
                 all.writes.push(float(y, y.shape())?);
             }
-            Op::ActivationBackward { kind, x, dy, dx } => {
+            Op::ActivationBackward { kind, x, dy, dx, y } => {
                 let shape = (dy.rows, dy.cols * kind.fan_in());
                 all.reads.push(float(dy, dy.shape())?);
                 all.in_place(shaped(x, shape, dy.dtype)?, shaped(dx, shape, dy.dtype)?);
+                all.writes.extend(y.map(|y| shaped(y, dy.shape(), dy.dtype)).transpose()?);
             }
             Op::CrossEntropy(CrossEntropy { x, head, targets, weights, losses, dx, .. }) => {
                 all.parameter(head, (head.value.rows, x.cols), x.dtype, dx.is_some())?;

@@ -16,11 +16,6 @@ pub struct Extents {
     /// Each kind of [`Linear`](super::op::Linear) in a layer.
     pub linears: Vec<LinearShape>,
     pub quantized: bool,
-    pub dropout: bool,
-    /// Whether any base weight, bias, norm or the head gets a gradient.
-    pub base_gradients: bool,
-    /// Whether AdamW's moments are on the host.
-    pub paged_optimizer: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

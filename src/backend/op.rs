@@ -7,15 +7,17 @@
 //! pass through, so that the guard sees them. An index out of range never touches memory.
 
 mod dora;
+mod linear;
 mod tokens;
 
 use anyhow::{Result, ensure};
 
 pub use dora::{Factor, Gains, Growth, RowLengths, Scale};
+pub use linear::{Adapter, Linear, Projection, Weight, saved_cols};
 pub use tokens::LogitGradients;
 
 use super::nf4::Nf4Weight;
-use super::{DType, Device, Dropout, Matrix, Purpose};
+use super::{DType, Device, Matrix, Purpose};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Op<'a> {
@@ -65,7 +67,8 @@ pub enum Op<'a> {
         y: Option<Matrix>,
         residual: Option<Matrix>,
     },
-    /// Adds to every gradient that the parts name, and writes `dx`. `dy` and `dx` are compute.
+    /// Adds to every gradient that the parts name, and writes `dx`, which does not depend on `x`.
+    /// `dy` and `dx` are compute.
     LinearBackward {
         linear: Linear<'a>,
         dy: Matrix,
@@ -98,12 +101,13 @@ pub enum Op<'a> {
         x: Matrix,
         y: Matrix,
     },
-    /// All compute. `dx` may be `x`.
+    /// All compute. `dx` may be `x`. With `y`, also makes the forward pass's output again.
     ActivationBackward {
         kind: Activation,
         x: Matrix,
         dy: Matrix,
         dx: Matrix,
+        y: Option<Matrix>,
     },
     CrossEntropy(CrossEntropy),
     LogitGradients(LogitGradients),
@@ -202,67 +206,6 @@ pub struct NormBackward {
     pub dx: Matrix,
     /// The new `dx` again, in the type that the next matrix product needs.
     pub dx_copy: Option<Matrix>,
-}
-
-/// An `[outputs, inputs]` matrix.
-#[derive(Clone, Copy, Debug)]
-pub enum Weight {
-    /// In the compute type.
-    Dense(Parameter),
-    Nf4(Nf4Weight),
-}
-
-impl Weight {
-    pub fn is_trained(&self) -> bool {
-        matches!(self, Self::Dense(dense) if dense.gradient.is_some())
-    }
-
-    pub fn shape(&self) -> (usize, usize) {
-        match self {
-            Self::Dense(dense) => dense.value.shape(),
-            Self::Nf4(quantized) => (quantized.rows, quantized.cols),
-        }
-    }
-}
-
-/// `scale · dropout(x) Aᵀ Bᵀ`, with `A [rank, inputs]` and `B [outputs, rank]` in the compute type.
-#[derive(Clone, Copy, Debug)]
-pub struct Adapter {
-    pub a: Parameter,
-    pub b: Parameter,
-    pub scale: f32,
-    pub dropout: Option<Dropout>,
-}
-
-impl Adapter {
-    pub fn rank(&self) -> usize {
-        self.a.value.rows
-    }
-
-    /// The columns of [`Linear::saved`] that an adapter of this rank owns.
-    pub fn saved_cols(rank: usize) -> usize {
-        rank.next_multiple_of(16)
-    }
-}
-
-/// `x Wᵀ + bias + adapter(x)`
-#[derive(Clone, Copy, Debug)]
-pub struct Projection {
-    pub weight: Weight,
-    /// An `F32` vector.
-    pub bias: Option<Parameter>,
-    pub adapter: Option<Adapter>,
-}
-
-/// Projections of one input, with their outputs side by side.
-#[derive(Clone, Copy, Debug)]
-pub struct Linear<'a> {
-    /// Compute `[T, inputs]`.
-    pub x: Matrix,
-    pub parts: &'a [Projection],
-    /// Compute `[T, Σ saved_cols]`, present when a part has an adapter: the rank-sized activations
-    /// that the forward pass leaves for the backward pass. Their form is the backend's own.
-    pub saved: Option<Matrix>,
 }
 
 /// Where each head lies in a row of fused queries, keys and values.

@@ -100,7 +100,7 @@ fn project(
     }
     let weight = Weight::Dense(Parameter::frozen(head));
     let parts = [Projection { weight, bias: None, adapter: None }];
-    let linear = Linear { x, parts: &parts, saved: None };
+    let linear = Linear::bare(x, &parts);
     device.run(Op::Linear { linear, y: Some(y), residual: None })
 }
 

@@ -98,7 +98,7 @@ impl Engine {
         let generator = job.generated_tokens.map(|most| Generator::allocate(device, &model, most));
         let generator = generator.transpose()?;
         let largest = generator.as_ref().map_or(capacity, |it| capacity.covering(it.capacity()));
-        let extents = decoder::extents(&model, largest, dropout_rate > 0.0, memory.paged);
+        let extents = decoder::extents(&model, largest);
         device.reserve(&extents)?;
         Ok(Self {
             moments: moments.transpose()?,

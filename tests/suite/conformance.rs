@@ -5,7 +5,7 @@ use std::sync::mpsc::channel;
 
 use anyhow::Result;
 use trainer::backend::conformance::{COMPUTE_TYPES, Suite};
-use trainer::backend::op::{AdamW, Attention, Linear};
+use trainer::backend::op::{AdamW, Attention};
 use trainer::backend::reference::Reference;
 use trainer::backend::{Backend, Checked, DType, Device, Matrix, Op, Purpose};
 
@@ -23,11 +23,11 @@ fn last_element(view: Matrix) -> Matrix {
 /// The outputs whose values the contract fixes.
 fn defined_outputs(op: Checked<'_>) -> Vec<Matrix> {
     let private = match *op.op() {
-        Op::Linear { linear: Linear { saved, .. }, .. } => saved,
-        Op::Attention { attention: Attention { log_sums, .. }, .. } => Some(log_sums),
-        _ => None,
+        Op::Linear { linear, .. } => vec![linear.saved, Some(linear.beside_x())],
+        Op::Attention { attention: Attention { log_sums, .. }, .. } => vec![Some(log_sums)],
+        _ => Vec::new(),
     };
-    op.outputs().into_iter().filter(|&view| Some(view) != private).collect()
+    op.outputs().into_iter().filter(|&view| !private.contains(&Some(view))).collect()
 }
 
 /// Each operation that the self-test runs, with the index of each of its outputs.

@@ -45,9 +45,14 @@ fn only_the_stated_views_may_serve_in_two_roles() {
     let device = &mut Device::dry();
     let (both, dy) = (matrix(device, 5, 8, Bf16), matrix(device, 4, 4, Bf16));
     let (x, kind) = (both.top(4), Activation::SwiGlu);
-    device.run(Op::ActivationBackward { kind, x, dy, dx: x }).unwrap();
+    device.run(Op::ActivationBackward { kind, x, dy, dx: x, y: None }).unwrap();
+    assert_refused(device, Op::ActivationBackward { kind, x, dy, dx: x, y: Some(dy) }, "overlaps");
     let shifted = both.slice_rows(1..5);
-    assert_refused(device, Op::ActivationBackward { kind, x, dy, dx: shifted }, "overlaps");
+    assert_refused(
+        device,
+        Op::ActivationBackward { kind, x, dy, dx: shifted, y: None },
+        "overlaps",
+    );
     assert_refused(device, Op::Activation { kind, x, y: x.slice_cols(0..4) }, "overlaps");
 
     let weight = Parameter::frozen(matrix(device, 1, 4, F32));
@@ -76,7 +81,7 @@ fn a_projections_operands_must_fit_one_another() {
     let adapter = Adapter { a, b, scale: 1.0, dropout: None };
     let good = Projection { weight: Weight::Nf4(weight), bias: None, adapter: Some(adapter) };
     let mut run = |part, saved, y| {
-        let linear = Linear { x, parts: &[part], saved };
+        let linear = Linear { x, parts: &[part], saved, room: 0 };
         device.run(Op::Linear { linear, y: Some(y), residual: None })
     };
     run(good, Some(saved), y).unwrap();
@@ -100,6 +105,14 @@ fn a_projections_operands_must_fit_one_another() {
     assert!(run(good, None, y).is_err());
     assert!(run(good, Some(saved.slice_cols(0..2)), y).is_err());
     assert!(run(good, Some(saved), saved.slice_cols(0..9)).is_err());
+
+    let (x, parts) = (matrix(device, 4, 12, Bf16).top(3).slice_cols(0..8), &[good]);
+    let with_room = |room| {
+        let linear = Linear { x, parts, saved: Some(saved), room };
+        Op::Linear { linear, y: Some(y), residual: None }
+    };
+    device.run(with_room(4)).unwrap();
+    assert_refused(device, with_room(5), "overlaps");
 }
 
 #[test]

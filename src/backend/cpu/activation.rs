@@ -50,8 +50,10 @@ pub fn backward(
     memory: &Memory,
     kind: Activation,
     views: [Matrix; 3],
+    y: Option<Matrix>,
 ) -> Result<()> {
     let (simd, [x, dy, dx]) = (engine.simd, views.map(|matrix| memory.view(matrix)));
+    let y = y.map(|y| memory.view(y));
     engine.team.rows(dy.shape(), 3 * RUN, &|mut arena, rows| {
         let mut buffers = [RUN; 3].map(|words| arena.take(words));
         for row in rows {
@@ -68,6 +70,9 @@ pub fn backward(
                     }
                     Activation::Gelu => gelu_gradient(simd, gate, gradient),
                 }
+                if let Some(y) = y {
+                    simd.write(gradient, y.block(row..row + 1, cols.clone()));
+                }
                 simd.write(gate, dx.block(row..row + 1, cols));
             }
         }
@@ -81,12 +86,12 @@ vectorized! {
 }
 
 vectorized! {
-    /// Replaces both inputs by their gradients.
-    fn swiglu_gradients(gate: &mut [f32], up: &mut [f32], dy: &[f32]) {
+    /// Replaces both inputs by their gradients, and `dy` by the output.
+    fn swiglu_gradients(gate: &mut [f32], up: &mut [f32], dy: &mut [f32]) {
         for ((gate, up), dy) in gate.iter_mut().zip(up).zip(dy) {
             let open = sigmoid::<FUSED>(*gate);
             let silu = *gate * open;
-            (*gate, *up) = (dy * *up * (open + silu * (1.0 - open)), dy * silu);
+            (*gate, *up, *dy) = (*dy * *up * (open + silu * (1.0 - open)), *dy * silu, silu * *up);
         }
     }
 }
@@ -98,12 +103,13 @@ vectorized! {
 }
 
 vectorized! {
-    /// Replaces the input by its gradient.
-    fn gelu_gradient(x: &mut [f32], dy: &[f32]) {
+    /// Replaces the input by its gradient, and `dy` by the output.
+    fn gelu_gradient(x: &mut [f32], dy: &mut [f32]) {
         for (x, dy) in x.iter_mut().zip(dy) {
             let square = *x * *x;
             let open = sigmoid::<FUSED>(*x * (LINEAR + CUBIC * square));
-            *x = dy * (open + *x * open * (1.0 - open) * (LINEAR + 3.0 * CUBIC * square));
+            let slope = open + *x * open * (1.0 - open) * (LINEAR + 3.0 * CUBIC * square);
+(*x, *dy) = (*dy * slope, *x * open);
         }
     }
 }

@@ -207,8 +207,8 @@ impl Backend for Cpu {
                 attention::backward(engine, memory, shared, attention, d_out, d_qkv)
             }
             Op::Activation { kind, x, y } => activation::forward(engine, memory, kind, x, y),
-            Op::ActivationBackward { kind, x, dy, dx } => {
-                activation::backward(engine, memory, kind, [x, dy, dx])
+            Op::ActivationBackward { kind, x, dy, dx, y } => {
+                activation::backward(engine, memory, kind, [x, dy, dx], y)
             }
             Op::CrossEntropy(op) => cross_entropy::run(engine, memory, shared, op),
             Op::LogitGradients(op) => tokens::logit_gradients(engine, memory, op),

@@ -72,7 +72,7 @@ impl Bare {
         }
         let [x, dx, y, saved] =
             [shape.inputs, shape.inputs, width, ranks].map(|cols| self.zeros(tokens, cols, dtype));
-        let linear = Linear { x, parts: &parts, saved: Some(saved) };
+        let linear = Linear { x, parts: &parts, saved: Some(saved), room: 0 };
         self.run(Op::Linear { linear, y: Some(y), residual: None })?;
         self.run(Op::LinearBackward { linear, dy: y, dx: Some(dx) })
     }
@@ -129,9 +129,6 @@ fn nothing_within_the_extents_outgrows_what_is_reserved() -> Result<()> {
                 heads: HeadLayout { heads: 2, kv_heads: 1, size, interleaved: false },
                 linears: vec![LinearShape { inputs: hidden, parts: parts.clone() }],
                 quantized: false,
-                dropout: false,
-                base_gradients: true,
-                paged_optimizer: false,
             };
             let cpu = Cpu::new(3, *Isa::available().last().unwrap())?;
             let mut bare = Bare { cpu, buffers: 0 };

@@ -20,6 +20,10 @@ const PREF_MIN_ALIGNMENT_A_BYTES: c_int = 5;
 /// A split sum is added up afterwards, in float32. The other schemes round or accumulate in place.
 const REDUCTION_SCHEME_COMPUTE_TYPE: u32 = 2;
 
+/// In elements. Several releases have algorithms that fail on an operand that spans more, which a
+/// 70B model's MLP does from 37,000 tokens on.
+pub const LONGEST_OPERAND: usize = i32::MAX as usize;
+
 /// The number of tokens changes with each micro-batch, and a step makes some twenty plans for it.
 const MOST_PLANS: usize = 8192;
 

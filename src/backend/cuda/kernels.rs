@@ -18,9 +18,8 @@ macro_rules! embed {
 }
 
 const EMBEDDED: &[(&str, &str)] = embed! {
-    "activation" "convert" "cross_entropy" "dropout" "embedding" "matmul" "nf4" "norm" "optimizer"
-    "rotary" "tails" "transpose"
-    "dora" "tokens"
+    "activation" "convert" "cross_entropy" "embedding" "lengths" "matmul" "nf4" "norm" "optimizer"
+    "rotary" "scale" "tails" "tokens" "transpose"
     "attention_f32.64" "attention_f32.128" "attention_f32.256"
     "attention_forward.bf16.64" "attention_forward.bf16.128" "attention_forward.bf16.256"
     "attention_forward.f16.64" "attention_forward.f16.128" "attention_forward.f16.256"

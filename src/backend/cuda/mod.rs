@@ -103,6 +103,9 @@ impl Cuda {
     }
 
     fn multiply(&mut self, product: Product) -> Result<()> {
+        if let Some(halves) = product.halves(cublas::LONGEST_OPERAND) {
+            return halves.into_iter().try_for_each(|half| self.multiply(half));
+        }
         let workspace = match &mut self.workspace {
             Some(workspace) => workspace,
             none => none.insert(Memory::device(self.context.driver, LEAST_WORKSPACE_BYTES)?),
@@ -111,7 +114,7 @@ impl Cuda {
             return Ok(());
         }
         let Product { a, b, scale, c, d } = product;
-        let depth = if a.transposed { a.view.rows } else { a.view.cols };
+        let depth = product.depth();
         static NOTICE: Once = Once::new();
         NOTICE.call_once(|| {
             let shape = format!("{} x {depth} x {}", d.rows, d.cols);

@@ -75,6 +75,18 @@ pub struct Operand {
     pub transposed: bool,
 }
 
+impl Operand {
+    fn shape(self) -> (usize, usize) {
+        let View { rows, cols, .. } = self.view;
+        if self.transposed { (cols, rows) } else { (rows, cols) }
+    }
+
+    fn part(self, rows: (usize, usize), cols: (usize, usize)) -> Self {
+        let (rows, cols) = if self.transposed { (cols, rows) } else { (rows, cols) };
+        Self { view: self.view.slice_rows(rows.0, rows.1).slice_cols(cols.0, cols.1), ..self }
+    }
+}
+
 impl From<View> for Operand {
     fn from(view: View) -> Self {
         Self { view, transposed: false }
@@ -107,5 +119,76 @@ impl Product {
     /// Adds to `d` instead of overwriting it.
     pub fn accumulated(self) -> Self {
         self.plus(Some(self.d))
+    }
+
+    pub fn depth(self) -> usize {
+        self.a.shape().1
+    }
+
+    /// Two products that in turn make this one, if an operand spans more than `most` elements.
+    pub fn halves(self, most: usize) -> Option<[Self; 2]> {
+        const ROWS: usize = 0;
+        const DEPTH: usize = 1;
+        const COLS: usize = 2;
+        let Self { a, b, c, d, .. } = self;
+        // With each operand, the extent of the product that runs along its stored rows.
+        let operands = [
+            (d, ROWS),
+            (c.unwrap_or(d), ROWS),
+            (a.view, if a.transposed { DEPTH } else { ROWS }),
+            (b.view, if b.transposed { COLS } else { DEPTH }),
+        ];
+        let (long, cut) = operands
+            .into_iter()
+            .find(|(view, _)| view.rows > 1 && view.rows * view.stride > most)?;
+        // A power of two keeps the second half aligned.
+        let middle = long.rows.next_power_of_two() / 2;
+        let [first, second] = [(0, middle), (middle, long.rows - middle)].map(|half| {
+            let mut extents = [(0, d.rows), (0, self.depth()), (0, d.cols)];
+            extents[cut] = half;
+            let [rows, depth, cols] = extents;
+            let output = |view: View| Operand::from(view).part(rows, cols).view;
+            let (a, b) = (a.part(rows, depth), b.part(depth, cols));
+            Self { a, b, c: c.map(output), d: output(d), ..self }
+        });
+        Some([first, if cut == DEPTH { second.accumulated() } else { second }])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Computes in `memory`, where an address is an index, and no piece may span more than `most`.
+    fn multiply(memory: &mut [i64], product: Product, most: usize) {
+        if let Some(halves) = product.halves(most) {
+            return halves.into_iter().for_each(|half| multiply(memory, half, most));
+        }
+        let Product { a, b, c, d, .. } = product;
+        let mut views = [a.view, b.view, d].into_iter().chain(c);
+        assert!(views.all(|view| view.rows * view.stride <= most));
+        let at = |of: Operand, row, col| of.part((row, 1), (col, 1)).view.address as usize;
+        for (row, col) in (0..d.rows * d.cols).map(|cell| (cell / d.cols, cell % d.cols)) {
+            let terms = (0..product.depth()).map(|k| memory[at(a, row, k)] * memory[at(b, k, col)]);
+            memory[at(d.into(), row, col)] =
+                terms.sum::<i64>() + c.map_or(0, |c| memory[at(c.into(), row, col)]);
+        }
+    }
+
+    #[test]
+    fn a_product_that_is_cut_down_gives_the_same_result() {
+        let view = |address, rows, cols| View { address, rows, cols, stride: 12, dtype: DType::U8 };
+        for case in 0..8 {
+            let a = if case & 1 == 0 { view(0, 7, 11).into() } else { view(0, 11, 7).t() };
+            let b = if case & 2 == 0 { view(200, 11, 5).into() } else { view(200, 5, 11).t() };
+            let product =
+                Product::new(a, b, view(400, 7, 5)).plus((case & 4 == 0).then(|| view(600, 7, 5)));
+            let [whole, cut] = [usize::MAX, 30].map(|most| {
+                let mut memory: Vec<i64> = (0..800).map(|index| index * index % 97).collect();
+                multiply(&mut memory, product, most);
+                memory
+            });
+            assert_eq!(whole, cut, "{product:?}");
+        }
     }
 }

@@ -91,7 +91,8 @@ impl Backend for Reference {
                 attention::backward(memory, attention, d_out, d_qkv)
             }
             Op::Activation { kind, x, y } => activation::forward(memory, kind, x, y),
-            Op::ActivationBackward { kind, x, dy, dx } => {
+            Op::ActivationBackward { kind, x, dy, dx, y } => {
+                y.map_or(Ok(()), |y| activation::forward(memory, kind, x, y))?;
                 activation::backward(memory, kind, x, dy, dx)
             }
             Op::CrossEntropy(op) => loss::cross_entropy(memory, op),

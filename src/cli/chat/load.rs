@@ -143,7 +143,7 @@ fn allocate(
 ) -> Result<(Model, Generator)> {
     let model = Model::allocate(device, architecture.clone(), spec)?;
     let generator = Generator::allocate(device, &model, context)?;
-    device.reserve(&decoder::extents(&model, generator.capacity(), false, false))?;
+    device.reserve(&decoder::extents(&model, generator.capacity()))?;
     Ok((model, generator))
 }
 
@@ -160,7 +160,7 @@ fn context(
     loop {
         let mut dry = Device::dry();
         let (model, generator) = allocate(&mut dry, architecture, spec, context)?;
-        let extents = decoder::extents(&model, generator.capacity(), false, false);
+        let extents = decoder::extents(&model, generator.capacity());
         let buffers = dry.memory().into_keys().flat_map(|purpose| dry.buffers(purpose));
         let needed = buffers.map(|buffer| hardware.footprint(buffer.cols)).sum::<u64>()
             + hardware.scratch_bytes(&extents)

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::tokens::HeadTokens;
-use crate::backend::op::{Adapter, Pairing, Projection, Spans};
+use crate::backend::op::{Linear, Pairing, Projection, Spans, saved_cols};
 use crate::backend::{DType, Device, Matrix, Purpose};
 use crate::model::{Architecture, Model, Positions};
 
@@ -81,6 +81,8 @@ pub(super) struct Buffers {
     pub streams: Vec<Matrix>,
     pub saved: Vec<Saved>,
     pub scratch: Scratch,
+    /// The [`Linear::room`] after the input of each of the four linears.
+    pub rooms: [usize; 4],
     /// Each layer's queries, keys and values, for generation.
     pub cache: Vec<Matrix>,
     pub rotary: Option<(Pairing, Matrix)>,
@@ -114,9 +116,14 @@ impl Buffers {
         };
         let query_width = heads.heads * heads.size;
         let widest_input = mlp_width.max(query_width).max(hidden);
+        let rooms: [usize; 4] = std::array::from_fn(|linear| {
+            let parts = model.weights.layers.iter().map(|layer| super::linears(layer)[linear]);
+            parts.map(Linear::useful_room).fold(0, usize::max)
+        });
         let spare = match model.spec.lora() {
             Some(lora) if lora.dora && lora.dropout > 0.0 && model.spec.gradients => {
-                Some([rows(widest_input, compute)?, rows(widest_input, compute)?])
+                let cols = widest_input + rooms.into_iter().fold(0, usize::max);
+                Some([rows(cols, compute)?, rows(cols, compute)?])
             }
             _ => None,
         };
@@ -124,8 +131,11 @@ impl Buffers {
             spare,
             d_stream: rows(hidden, DType::F32)?,
             d_stream_copy: (compute != DType::F32).then(|| rows(hidden, compute)).transpose()?,
-            normed: rows(hidden, compute)?,
-            wide: [rows(mlp_width.max(heads.width()), compute)?, rows(widest_input, compute)?],
+            normed: rows(hidden + rooms[0].max(rooms[2]), compute)?.slice_cols(0..hidden),
+            wide: [
+                rows((mlp_width + rooms[3]).max(heads.width()), compute)?,
+                rows(widest_input, compute)?,
+            ],
         };
         let cached_layers = if capacity.passes == Passes::Generation { layers } else { 0 };
         let cache = (0..cached_layers).map(|_| {
@@ -148,7 +158,7 @@ impl Buffers {
         let has_head_norms = model.architecture.modules.head_norms.is_some();
         let raw_qk =
             per_layer(slots, if has_head_norms { heads.value_col(0) } else { 0 }, compute)?;
-        let attended = per_layer(slots, query_width, compute)?;
+        let attended = per_layer(slots, query_width + rooms[1], compute)?;
         let log_sums = per_layer(slots, heads.heads, DType::F32)?;
         let middle = per_layer(slots, hidden, DType::F32)?;
         let mlp_hidden =
@@ -166,7 +176,7 @@ impl Buffers {
         let slot = |at: usize| Saved {
             qkv: qkv[at],
             raw_qk: raw_qk.get(at).copied(),
-            attended: attended[at],
+            attended: attended[at].slice_cols(0..query_width),
             log_sums: log_sums[at],
             middle: middle[at],
             mlp_hidden: mlp_hidden[at],
@@ -174,7 +184,7 @@ impl Buffers {
             unscaled: std::array::from_fn(|linear| unscaled[linear].get(at).copied()),
         };
         let saved = (0..slots).map(slot).collect();
-        Ok(Self { inputs, streams, saved, scratch, cache, rotary, slopes, head_tokens })
+        Ok(Self { inputs, streams, saved, scratch, rooms, cache, rotary, slopes, head_tokens })
     }
 
     pub fn stream(&self, layer: usize) -> Matrix {
@@ -184,14 +194,6 @@ impl Buffers {
 
 pub(super) fn outputs(parts: &[Projection]) -> usize {
     parts.iter().map(|part| part.weight.shape().0).sum()
-}
-
-pub(super) fn saved_cols(parts: &[Projection]) -> usize {
-    parts
-        .iter()
-        .filter_map(|part| part.adapter)
-        .map(|adapter| Adapter::saved_cols(adapter.rank()))
-        .sum()
 }
 
 /// The rotary table with its pairing, or ALiBi's slopes.

@@ -53,7 +53,7 @@ impl FlopCounter {
     }
 }
 
-pub fn extents(model: &Model, capacity: Capacity, dropout: bool, paged_optimizer: bool) -> Extents {
+pub fn extents(model: &Model, capacity: Capacity) -> Extents {
     let Model { architecture, weights, .. } = model;
     let mut shapes: Vec<LinearShape> = Vec::new();
     for parts in weights.layers.iter().flat_map(linears) {
@@ -74,14 +74,6 @@ pub fn extents(model: &Model, capacity: Capacity, dropout: bool, paged_optimizer
     }
     // DoRA passes the rows of each `A` through its projection.
     let dora_rows = model.spec.lora().filter(|lora| lora.dora).map_or(0, |lora| lora.rank);
-    let norms = weights.layers.iter().flat_map(|layer| {
-        [layer.attention_norm, layer.mlp_norm]
-            .into_iter()
-            .chain(layer.head_norms.into_iter().flatten())
-    });
-    let trained_part = |part: &Projection| {
-        part.weight.is_trained() || part.bias.is_some_and(|bias| bias.gradient.is_some())
-    };
     Extents {
         dtype: weights.head.value.dtype,
         tokens: capacity.tokens.max(dora_rows),
@@ -91,11 +83,5 @@ pub fn extents(model: &Model, capacity: Capacity, dropout: bool, paged_optimizer
         heads: architecture.heads,
         linears: shapes,
         quantized: all_parts(model).any(|part| matches!(part.weight, Weight::Nf4(_))),
-        dropout,
-        base_gradients: weights.head.gradient.or(weights.embedding.gradient).is_some()
-            || weights.head_tokens.is_some()
-            || norms.chain([weights.final_norm]).any(|norm| norm.is_trained())
-            || all_parts(model).any(trained_part),
-        paged_optimizer,
     }
 }

@@ -12,8 +12,8 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 
-use super::buffers::{outputs, saved_cols};
-use crate::backend::op::{Adapter, Factor, Linear, Projection, Scale};
+use super::buffers::outputs;
+use crate::backend::op::{Adapter, Factor, Linear, Projection, Scale, saved_cols};
 use crate::backend::{Device, Dropout, Matrix, Op};
 use crate::model::Dora;
 
@@ -24,7 +24,7 @@ pub(super) struct DoraLinear<'a> {
     pub dora: &'a [Option<Dora>],
     /// `u`, which the backward pass turns into its gradient.
     pub unscaled: Matrix,
-    /// Two buffers that can hold `x`, if there may be dropout.
+    /// Two buffers that can hold `x` and its room, if there may be dropout.
     pub spare: Option<[Matrix; 2]>,
 }
 
@@ -69,7 +69,7 @@ impl DoraLinear<'_> {
             let mut addend = residual;
             if let Some(dropout) = group.dropout {
                 let x = self.masked(device, Factor::Remainder(dropout))?;
-                let linear = Linear { x, parts: &group.frozen(), saved: None };
+                let linear = Linear { x, parts: &group.frozen(), saved: None, room: 0 };
                 device.run(Op::Linear { linear, y: Some(own(y)), residual: residual.map(own) })?;
                 addend = Some(y);
             }
@@ -124,7 +124,7 @@ impl DoraLinear<'_> {
             Some(dropout) => self.masked(device, Factor::Dropout(dropout))?,
             None => self.linear.x,
         };
-        Ok(Linear { x, parts: &group.bare, saved: group.saved })
+        Ok(Linear { x, parts: &group.bare, saved: group.saved, room: self.linear.room })
     }
 
     fn masked(&self, device: &mut Device, factor: Factor) -> Result<Matrix> {
@@ -135,7 +135,7 @@ impl DoraLinear<'_> {
 
     fn spare(&self, which: usize) -> Result<Matrix> {
         let (x, spare) = (self.linear.x, self.spare.context("no memory for DoRA's dropout")?);
-        Ok(spare[which].reshape(x.rows, x.cols))
+        Ok(spare[which].reshape(x.rows, x.cols + self.linear.room).slice_cols(0..x.cols))
     }
 
     /// Each adapter has a mask of its own.

@@ -5,9 +5,11 @@
 
 use anyhow::Result;
 
-use super::buffers::{Buffers, Saved, saved_cols};
+use super::buffers::{Buffers, Saved};
 use super::dora::DoraLinear;
-use crate::backend::op::{Attention, Linear, Norm, NormBackward, Projection, Rotary, Skip};
+use crate::backend::op::{
+    Attention, Linear, Norm, NormBackward, Projection, Rotary, Skip, saved_cols,
+};
 use crate::backend::{Device, Dropout, Matrix, Op, mix};
 use crate::model::{Architecture, Layer, Residual};
 
@@ -69,20 +71,8 @@ impl LayerPass<'_> {
     pub fn backward(&self, device: &mut Device, input: Matrix, to_input: bool) -> Result<()> {
         let (scratch, attention) = (&self.buffers.scratch, self.attention());
         let d_stream = scratch.d_stream_copy.unwrap_or(scratch.d_stream).top(self.tokens);
-        let (kind, mlp_hidden) = (self.architecture.activation, self.mlp_hidden());
 
-        let activated = self.wide(0, self.architecture.mlp_width);
-        if self.reads_input(Site::MlpOutput) {
-            self.activate(device)?;
-        }
-        let d_activated = self.wide(1, activated.cols);
-        self.linear_backward(device, Site::MlpOutput, activated, d_stream, Some(d_activated))?;
-        device.run(Op::ActivationBackward {
-            kind,
-            x: mlp_hidden,
-            dy: d_activated,
-            dx: mlp_hidden,
-        })?;
+        let mlp_hidden = self.mlp_output_backward(device, d_stream)?;
         self.leave(device, Site::MlpInput, self.weights.mlp_norm, self.middle(), mlp_hidden, true)?;
 
         let (d_out, d_qkv) = (self.wide(1, attention.out.cols), self.wide(0, attention.qkv.cols));
@@ -140,8 +130,36 @@ impl LayerPass<'_> {
         device.run(Op::NormBackward(NormBackward { norm, x, dy, skip, dx, dx_copy }))
     }
 
+    /// Goes back through the MLP's output and its activation, and returns the gradient before that.
+    ///
+    /// The linear's own gradients need the activation's output, which the activation's backward
+    /// pass makes at the cost of writing it. So they come last, unless DoRA ties them to the input's.
+    fn mlp_output_backward(&self, device: &mut Device, dy: Matrix) -> Result<Matrix> {
+        let (site, kind) = (Site::MlpOutput, self.architecture.activation);
+        let (hidden, activated) = (self.mlp_hidden(), self.activated());
+        let d_activated = self.wide(1, activated.cols);
+        let through_activation =
+            |y| Op::ActivationBackward { kind, x: hidden, dy: d_activated, dx: hidden, y };
+        let (parts, saved) = self.projections(site);
+        let linear = Linear { x: activated, parts: &parts, saved, room: self.room(site) };
+        if let Some(dora) = self.with_dora(site, linear) {
+            self.activate(device)?;
+            dora.backward(device, dy, Some(d_activated))?;
+            return device.run(through_activation(None)).map(|()| hidden);
+        }
+        let frozen: Vec<_> = parts.iter().map(Projection::without_gradients).collect();
+        let to_input = Linear { parts: &frozen, ..linear };
+        device.run(Op::LinearBackward { linear: to_input, dy, dx: Some(d_activated) })?;
+        let trained = parts.iter().any(Projection::is_trained);
+        device.run(through_activation(trained.then_some(activated)))?;
+        if trained {
+            device.run(Op::LinearBackward { linear, dy, dx: None })?;
+        }
+        Ok(hidden)
+    }
+
     fn activate(&self, device: &mut Device) -> Result<Matrix> {
-        let (kind, y) = (self.architecture.activation, self.wide(0, self.architecture.mlp_width));
+        let (kind, y) = (self.architecture.activation, self.activated());
         device.run(Op::Activation { kind, x: self.mlp_hidden(), y })?;
         Ok(y)
     }
@@ -186,7 +204,7 @@ impl LayerPass<'_> {
         residual: Option<Matrix>,
     ) -> Result<()> {
         let (parts, saved) = self.projections(site);
-        let linear = Linear { x, parts: &parts, saved };
+        let linear = Linear { x, parts: &parts, saved, room: self.room(site) };
         match self.with_dora(site, linear) {
             Some(dora) => dora.forward(device, y, residual),
             None => device.run(Op::Linear { linear, y, residual }),
@@ -202,7 +220,7 @@ impl LayerPass<'_> {
         dx: Option<Matrix>,
     ) -> Result<()> {
         let (parts, saved) = self.projections(site);
-        let linear = Linear { x, parts: &parts, saved };
+        let linear = Linear { x, parts: &parts, saved, room: self.room(site) };
         match self.with_dora(site, linear) {
             Some(dora) => dora.backward(device, dy, dx),
             None => device.run(Op::LinearBackward { linear, dy, dx }),
@@ -238,6 +256,15 @@ impl LayerPass<'_> {
 
     fn normed(&self) -> Matrix {
         self.buffers.scratch.normed.top(self.tokens)
+    }
+
+    fn activated(&self) -> Matrix {
+        let width = self.architecture.mlp_width;
+        self.wide(0, width + self.room(Site::MlpOutput)).slice_cols(0..width)
+    }
+
+    fn room(&self, site: Site) -> usize {
+        self.buffers.rooms[site as usize]
     }
 
     fn middle(&self) -> Matrix {

@@ -162,8 +162,7 @@ impl Decoder {
 
         let head = Parameter::frozen(model.weights.head.value);
         let parts = [Projection { weight: Weight::Dense(head), bias: None, adapter: None }];
-        let linear =
-            Linear { x: self.buffers.scratch.normed.top(count), parts: &parts, saved: None };
+        let linear = Linear::bare(self.buffers.scratch.normed.top(count), &parts);
         device.run(Op::Linear { linear, y: Some(y), residual: None })
     }
 

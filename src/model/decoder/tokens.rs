@@ -46,7 +46,7 @@ impl Decoder {
         let op = LogitGradients { x, head, targets, weights, losses, tokens, d_logits };
         device.run(Op::LogitGradients(op))?;
         let parts = [Projection { weight: Weight::Dense(trained.rows), bias: None, adapter: None }];
-        let linear = Linear { x, parts: &parts, saved: None };
+        let linear = Linear::bare(x, &parts);
         device.run(Op::LinearBackward { linear, dy: d_logits, dx: None })
     }
 

@@ -1,5 +1,6 @@
 //! The CUDA backend, on the simulator.
 
+mod counts;
 mod discovery;
 mod operations;
 mod training;

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use trainer::backend::conformance::Suite;
+use trainer::backend::op::{Attention, HeadLayout, Spans};
 use trainer::backend::{DType, Op, Purpose};
 
 use crate::support::{again, gpu, on_gpu, passed, role};
@@ -30,6 +31,36 @@ fn products_that_cublas_refuses_run_anyway_with_one_warning() -> Result<()> {
     let errors = passed(again("refused", &[("GPU_SIM_NO_ALGORITHM", "1")]).output());
     assert_eq!(errors.matches("cuBLASLt has no algorithm").count(), 1, "{errors}");
     Ok(())
+}
+
+/// With too small a normaliser, every key of a row seems to dominate it.
+#[test]
+fn attention_has_no_race_on_damaged_normalisers() -> Result<()> {
+    on_gpu(|mut device| {
+        let (tokens, layout) =
+            (40, HeadLayout { heads: 1, kv_heads: 1, size: 16, interleaved: false });
+        let mut spans = Spans::allocate(&mut device, 1)?;
+        spans.set(&mut device, &[(tokens, 0)])?;
+        let mut filled = |cols, dtype, value| {
+            let view = device.allocate(Purpose::Activations, tokens, cols, dtype)?;
+            device.upload_floats(view, &vec![value; view.elements()]).map(|()| view)
+        };
+        let [qkv, d_qkv, out, d_out] = [48, 48, 16, 16].map(|cols| filled(cols, DType::Bf16, 0.5));
+        let (log_sums, d_qkv) = (filled(1, DType::F32, -4.0)?, d_qkv?);
+        let attention = Attention {
+            qkv: qkv?,
+            layout,
+            spans: &spans,
+            window: None,
+            slopes: None,
+            out: out?,
+            log_sums,
+        };
+        device.run(Op::AttentionBackward { attention, d_out: d_out?, d_qkv })?;
+        // All values are equal, so no score has a gradient, whatever its weight.
+        assert_eq!(device.download_floats(d_qkv)?[39 * 48..][..32], [0.0; 32]);
+        Ok(())
+    })
 }
 
 #[test]

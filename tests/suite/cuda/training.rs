@@ -80,25 +80,13 @@ fn the_forecast_is_near_the_peak_and_a_cap_holds() {
 }
 
 #[test]
-fn a_step_waits_once_allocates_nothing_and_accesses_memory_well() {
+fn a_step_waits_once_and_allocates_nothing() {
     let scratch = Scratch::new();
     let flags = "--optimizer_state paged --micro_batch_tokens 40 --max_steps";
     let [one, three] =
         ["1", "3"].map(|steps| Run::new(&scratch, steps, &format!("{SHORT} {flags} {steps}")));
     assert_eq!(three.count("allocations"), one.count("allocations"));
     assert_eq!(three.count("synchronisations") - one.count("synchronisations"), 2);
-
-    let kernels = three.counts["kernels"].as_object().unwrap();
-    assert!(kernels.contains_key("lora_expand"), "the adapters missed the tensor-core kernels");
-    for (name, counts) in kernels {
-        assert_eq!(counts["bank_conflicts"], 0, "{name}");
-        // docs/cuda.md says why these have some.
-        if !["lora_project", "lora_gradient", "attention_queries", "rotary", "dequantize"]
-            .contains(&name.as_str())
-        {
-            assert_eq!(counts["uncoalesced_accesses"], 0, "{name}");
-        }
-    }
 }
 
 #[test]

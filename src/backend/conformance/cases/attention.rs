@@ -25,6 +25,7 @@ struct Setup {
 const CAUSAL: Setup =
     Setup { window: None, alibi: false, prefixes: &[], cached: 0, sharp: false, d_out_size: 1.0 };
 const ALIBI: Setup = Setup { alibi: true, ..CAUSAL };
+const SHARP: Setup = Setup { sharp: true, ..CAUSAL };
 
 pub fn grouped(heads: usize, kv_heads: usize, size: usize) -> HeadLayout {
     HeadLayout { heads, kv_heads, size, interleaved: false }
@@ -67,7 +68,15 @@ pub fn cases() -> Vec<Case> {
             grouped(2, 1, 8),
             Setup { alibi: true, prefixes: &[6], ..window(9) },
         ),
-        case("sharp scores", &[70], grouped(2, 1, 16), Setup { sharp: true, ..CAUSAL }),
+        case("sharp scores", &[70], grouped(2, 1, 16), SHARP),
+        case("sharp scores, heads of 72", &[70], grouped(1, 1, 72), SHARP),
+        case("sharp scores, heads of 10", &[40], grouped(1, 1, 10), SHARP).laid_out(Ragged),
+        case(
+            "masks, heads of 72",
+            &[150],
+            grouped(1, 1, 72),
+            Setup { prefixes: &[6], ..window(50) },
+        ),
         case("loss-scaled", &[33], grouped(2, 1, 32), Setup { d_out_size: 256.0, ..CAUSAL }),
         case("one new token", &[70], grouped(4, 2, 64), cached(69, CAUSAL)),
         case("cached, ALiBi", &[130], grouped(2, 2, 24), cached(60, ALIBI)).laid_out(Ragged),

@@ -15,7 +15,8 @@ pub fn cases() -> Vec<Case> {
         gains((70, 600), true).twice(),
         masks((5, 64)).typical(),
         masks((9, 1031)).laid_out(Ragged),
-        lengths((9, 16)).typical(),
+        lengths((24, 16)).typical(),
+        lengths((9, 16)),
         lengths((1, 1)),
         lengths((67, 531)).laid_out(Ragged).twice(),
     ]

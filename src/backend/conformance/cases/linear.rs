@@ -65,16 +65,21 @@ enum Output {
 struct Setup {
     tokens: usize,
     inputs: usize,
+    room: usize,
     output: Output,
     dx: bool,
     dy_size: f32,
 }
 
 fn x(tokens: usize, inputs: usize) -> Setup {
-    Setup { tokens, inputs, output: Output::Compute, dx: true, dy_size: 1.0 }
+    Setup { tokens, inputs, room: 0, output: Output::Compute, dx: true, dy_size: 1.0 }
 }
 
 impl Setup {
+    fn room(self, room: usize) -> Self {
+        Self { room, ..self }
+    }
+
     fn output(self, output: Output) -> Self {
         Self { output, ..self }
     }
@@ -92,10 +97,14 @@ pub fn cases() -> Vec<Case> {
     ];
     let trained = [part(Trained, 72, 0).bias(), part(Trained, 40, 0)];
     vec![
-        case("NF4 with adapters", x(17, 64), [dropped(Nested, 32, 8); 2]).typical(),
+        case("NF4 with adapters", x(17, 64).room(32), [dropped(Nested, 32, 8); 2]).typical(),
         case("trained", x(9, 32).output(Output::Residual), [part(Trained, 32, 0).bias()]).typical(),
         case("one token", x(1, 33), [part(Plain, 7, 1)]),
-        case("one token, aligned", x(1, 128), [part(Nested, 64, 16).bias(), part(Dense, 32, 8)]),
+        case(
+            "one token, aligned",
+            x(1, 128).room(48),
+            [part(Nested, 64, 16).bias(), part(Dense, 32, 8)],
+        ),
         case("one output", x(5, 24), [part(Dense, 1, 4).bias()]),
         case("three inputs", x(21, 3), [dropped(Plain, 45, 4)]),
         case("bare dense", x(33, 100), [part(Dense, 50, 0)]),
@@ -104,13 +113,15 @@ pub fn cases() -> Vec<Case> {
         case("bare, 2113 outputs", x(5, 24), [part(Plain, 2113, 0)]),
         case("2304 inputs", x(9, 2304).output(Output::Residual), [dropped(Nested, 32, 16)]),
         case("1100 outputs", x(7, 64), [dropped(Dense, 1100, 8), part(Nested, 64, 8)]),
-        case("q, k and v", x(64, 128), qkv).twice(),
+        case("q, k and v", x(64, 128).room(64), qkv).twice(),
+        case("too little room", x(9, 64).room(40), qkv),
         case("only q and v adapted", x(20, 64), [16, 0, 16].map(|rank| part(Nested, 32, rank))),
         case("rank 64", x(35, 192), [dropped(Nested, 96, 64), dropped(Nested, 96, 64)]),
         case("rank 64, no dropout", x(32, 64), [part(Dense, 64, 64).bias()]).laid_out(Padded),
         case("rank 130", x(6, 40), [dropped(Plain, 24, 130)]),
         case("mixed parts", x(23, 77), mixed),
         case("mixed parts", x(11, 40).output(Output::ResidualInPlace), mixed).laid_out(Ragged),
+        case("mixed parts with room", x(11, 91).room(83), mixed).laid_out(Ragged),
         case("300 tokens", x(300, 48), [dropped(Plain, 40, 4), part(Trained, 24, 17)]).twice(),
         case("1100 tokens", x(1100, 16), [dropped(Trained, 16, 4).bias()]).twice(),
         case("several trained parts", x(67, 96), trained),
@@ -131,7 +142,8 @@ fn case<const N: usize>(label: &str, setup: Setup, parts: [Part; N]) -> Case {
 
 fn run(rig: &mut Rig<'_>, setup: Setup, parts: &[Part]) -> Result<()> {
     let tokens = setup.tokens;
-    let x = rig.view((tokens, setup.inputs), rig.dtype, Input(1.0))?;
+    let rows = rig.view((tokens, setup.inputs + setup.room), rig.dtype, Input(1.0))?;
+    let x = rows.slice_cols(0..setup.inputs);
     let row_keys: Vec<u32> = (0..tokens).map(|_| rig.word()).collect();
     let row_keys = rig.integers(&row_keys, 1)?;
     let project = |(index, &part)| projection(rig, setup, index, part, row_keys);
@@ -141,7 +153,8 @@ fn run(rig: &mut Rig<'_>, setup: Setup, parts: &[Part]) -> Result<()> {
         cols => Some(rig.view((tokens, cols), rig.dtype, Unwritten)?),
     };
     saved.inspect(|&saved| rig.may_change(saved));
-    let linear = Linear { x, parts: &projections, saved };
+    let linear = Linear { x, parts: &projections, saved, room: setup.room };
+    rig.may_change(linear.beside_x());
     // A lone product has no intermediate value, however its sum is cut into blocks.
     let lone = matches!(parts, [Part { rank: 0, bias: false, .. }]);
     let tolerance = if lone { Rounded } else { Chained };

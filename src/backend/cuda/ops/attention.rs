@@ -98,12 +98,17 @@ impl Pass {
 
     /// A block's tokens and shared bytes on tensor cores, as the kernel's source lays them out.
     fn tile(self, padded_size: usize) -> (usize, usize) {
-        let (query_rows, forward_keys, streamed_queries) =
-            if padded_size == 256 { (64, 32, 16) } else { (128, 64, 64) };
+        let (query_rows, forward_keys, streamed_queries) = match padded_size {
+            64 => (128, 64, 64),
+            128 => (128, 32, 48),
+            _ => (64, 32, 16),
+        };
         let row_bytes = 2 * padded_size;
         match self {
             Self::Forward => (query_rows, (query_rows + 4 * forward_keys) * row_bytes),
-            Self::Queries => (query_rows, 3 * query_rows * (row_bytes + 4)),
+            Self::Queries => {
+                (query_rows, (2 * query_rows + query_rows / 2) * row_bytes + 8 * query_rows)
+            }
             Self::Keys { .. } => {
                 (BLOCK_KEYS, 2 * BLOCK_KEYS * row_bytes + 4 * streamed_queries * (row_bytes + 4))
             }

@@ -45,7 +45,7 @@ impl Cuda {
 
     pub(super) fn rotary(&mut self, op: Rotary) -> Result<()> {
         let (pairs, axes) = (op.table.cols / 2, op.positions.cols);
-        let groups = (op.layout.heads + op.layout.kv_heads) * axes * pairs.div_ceil(8);
+        let groups = (op.layout.heads + op.layout.kv_heads).div_ceil(2) * axes * pairs.div_ceil(4);
         self.launch(
             ("rotary", "rotary"),
             Grid::cells(op.qkv.rows, groups, 1),
@@ -78,12 +78,14 @@ impl Cuda {
         x: Matrix,
         dy: Matrix,
         dx: Matrix,
+        y: Option<Matrix>,
     ) -> Result<()> {
         let (x, dy, dx) = (self.view(x)?, self.view(dy)?, self.view(dx)?);
+        let y = raw_or_absent(self.optional(y)?);
         self.launch(
             ("activation", "activation_backward"),
             Grid::cells(dy.rows, dy.cols, 8),
-            &[&x.raw(), &dy.raw(), &dx.raw(), &dy.cols, &i32::from(kind == Activation::SwiGlu)],
+            &[&x.raw(), &dy.raw(), &dx.raw(), &y, &dy.cols, &i32::from(kind == Activation::SwiGlu)],
         )
     }
 }

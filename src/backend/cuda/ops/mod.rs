@@ -1,16 +1,15 @@
 //! Each operation as kernel launches and matrix products. A `#[repr(C)]` struct here mirrors the
 //! struct of the same name in `kernels/`.
 
-mod adapters;
 mod attention;
-mod dora;
 mod elementwise;
+mod lengths;
 mod linear;
-mod lora;
 mod loss;
 mod nf4;
 mod norm;
 mod optimizer;
+mod scale;
 mod tokens;
 
 use anyhow::Result;
@@ -29,7 +28,7 @@ impl Cuda {
             Op::Gather { table, rows, y } => self.gather(table, rows, y),
             Op::ScatterAdd { x, rows, table } => self.scatter_add(x, rows, table),
             Op::Quantize { x, codes, maxima } => self.quantize(x, codes, maxima),
-            Op::Dequantize { weight, y } => self.dequantize(weight, self.view(y)?),
+            Op::Dequantize { weight, y } => self.dequantize(&[(weight, self.view(y)?)]),
             Op::Norm { norm, x, y, skip } => self.norm(norm, x, y, skip),
             Op::NormBackward(op) => self.norm_backward(op),
             Op::Linear { linear, y, residual } => self.linear(linear, y, residual),
@@ -43,7 +42,9 @@ impl Cuda {
                 self.attention_backward(attention, d_out, d_qkv)
             }
             Op::Activation { kind, x, y } => self.activation(kind, x, y),
-            Op::ActivationBackward { kind, x, dy, dx } => self.activation_backward(kind, x, dy, dx),
+            Op::ActivationBackward { kind, x, dy, dx, y } => {
+                self.activation_backward(kind, x, dy, dx, y)
+            }
             Op::CrossEntropy(op) => self.cross_entropy(op),
             Op::LogitGradients(op) => self.logit_gradients(op),
             Op::SumSquares { x, sum } => self.sum_squares(x, sum),

@@ -4,18 +4,27 @@ use anyhow::Result;
 
 use crate::backend::Matrix;
 use crate::backend::cuda::Cuda;
-use crate::backend::cuda::kernels::Grid;
-use crate::backend::cuda::view::View;
+use crate::backend::cuda::kernels::{Grid, Jobs, MOST_JOBS};
+use crate::backend::cuda::view::{RawView, View};
 use crate::backend::nf4::{BLOCK, LEVELS, Nf4Weight, Scales};
 
 #[repr(C)]
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Quantized {
     codes: u64,
     scales: u64,
     scale_codes: u64,
     scale_map: u64,
     scale_offset: f32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Dequantization {
+    weight: Quantized,
+    y: RawView,
+    runs: u32,
+    runs_per_row: u32,
 }
 
 /// The largest float32 share of a block's maximum that each code stands for.
@@ -38,10 +47,32 @@ impl Cuda {
         )
     }
 
-    pub(super) fn dequantize(&mut self, weight: Nf4Weight, y: View) -> Result<()> {
+    /// Writes each weight to its view, as many as can be in one launch.
+    pub(super) fn dequantize(&mut self, weights: &[(Nf4Weight, View)]) -> Result<()> {
+        let mut jobs = Vec::new();
+        for &(weight, y) in weights {
+            let (weight, runs) = (self.quantized(weight)?, y.rows * y.cols / 8);
+            if y.cols.is_multiple_of(8) && weight.codes.is_multiple_of(4) && runs < 1 << 31 {
+                let (runs, runs_per_row) = (runs as u32, y.cols as u32 / 8);
+                jobs.push(Dequantization { weight, y: y.raw(), runs, runs_per_row });
+            } else {
+                let (kernel, grid) =
+                    (("nf4", "dequantize_unaligned"), Grid::cells(y.rows, y.cols, 1));
+                self.launch(kernel, grid, &[&weight, &LEVELS, &y.cols, &y.raw()])?;
+            }
+        }
+        for jobs in jobs.chunks(MOST_JOBS) {
+            let tiles = jobs.iter().fold(0, |most, job| most.max(job.runs as usize)).div_ceil(1024);
+            let grid = Grid::new(tiles * jobs.len(), 256);
+            self.launch(("nf4", "dequantize"), grid, &[&Jobs::new(jobs), &LEVELS])?;
+        }
+        Ok(())
+    }
+
+    fn quantized(&self, weight: Nf4Weight) -> Result<Quantized> {
         let address = |matrix| self.view(matrix).map(|view| view.address);
         let codes = address(weight.codes)?;
-        let weight = match weight.scales {
+        Ok(match weight.scales {
             Scales::Plain(scales) => {
                 Quantized { codes, scales: address(scales)?, ..Default::default() }
             }
@@ -52,21 +83,6 @@ impl Cuda {
                 scale_map: address(map)?,
                 scale_offset: offset,
             },
-        };
-        let runs = y.rows * y.cols / 8;
-        if y.cols.is_multiple_of(8) && codes.is_multiple_of(4) && runs < 1 << 31 {
-            self.launch(
-                ("nf4", "dequantize"),
-                Grid::new(runs.div_ceil(1024), 256),
-                &[&weight, &LEVELS, &(runs as u32), &(y.cols as u32 / 8), &y.raw()],
-            )
-        } else {
-            let grid = Grid::cells(y.rows, y.cols, 1);
-            self.launch(
-                ("nf4", "dequantize_unaligned"),
-                grid,
-                &[&weight, &LEVELS, &y.cols, &y.raw()],
-            )
-        }
+        })
     }
 }

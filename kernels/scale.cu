@@ -1,4 +1,4 @@
-// DoRA's gains, masks and row lengths.
+// Multiplication by DoRA's gains, or by a dropout mask as a pass of its own.
 #include "dropout.cuh"
 
 INLINE float quotient(float value, float length) { return length == 0 ? 0 : value / length; }
@@ -10,20 +10,27 @@ INLINE Floats<4> load_gains(const float* magnitudes, const float* lengths, i64 c
     return gains;
 }
 
-// y = factor x + bias + addend. The factor is a gain if there are magnitudes, else the mask's, else 1.
-KERNEL(256) scale(View x, const float* magnitudes, const float* lengths, Mask mask, float dropped, float kept,
-                  View bias, View addend, View y, i64 cols) {
+// Gains if there are magnitudes, else the mask's factors, else 1.
+struct Factors {
+    const float* magnitudes;
+    const float* lengths;
+    Mask mask;
+    float dropped, kept;
+};
+
+// y = factor x + bias + addend
+KERNEL(256) scale(View x, Factors by, View bias, View addend, View y, i64 cols) {
     Cell<4> cell(cols);
     if (!cell.count) return;
     Floats<4> values = load<4>(x, cell.row, cell.col, cell.count), factors = {1, 1, 1, 1};
     Floats<4> sums = load<4>(addend, cell.row, cell.col, addend.data ? cell.count : 0);
     Floats<4> biases = load<4>(bias, 0, cell.col, bias.data ? cell.count : 0);
-    if (magnitudes) {
-        factors = load_gains(magnitudes, lengths, cell.col, cell.count);
-    } else if (mask.row_keys) {
-        u32 seed = mask.seed(cell.row);
+    if (by.magnitudes) {
+        factors = load_gains(by.magnitudes, by.lengths, cell.col, cell.count);
+    } else if (by.mask.row_keys) {
+        u32 seed = by.mask.seed(cell.row);
         UNROLL for (int i = 0; i < 4; i++) {
-            factors[i] = mask.keeps(seed, cell.col / 2 + i / 2, i % 2) ? kept : dropped;
+            factors[i] = by.mask.keeps(seed, cell.col / 2 + i / 2, i % 2) ? by.kept : by.dropped;
         }
     }
     UNROLL for (int i = 0; i < 4; i++) sums[i] += factors[i] * values[i] + biases[i];
@@ -35,7 +42,7 @@ constexpr int BLOCK_COLS = 32, BLOCK_ROWS = 64;
 // A block takes some columns of all the rows, so their sums need no atomics. x becomes its gradient.
 KERNEL(BLOCK_COLS / 4 * BLOCK_ROWS) scale_backward(View x, View dy, const float* magnitudes, const float* lengths,
                                                    float* gradient, i64 rows, i64 cols) {
-    __shared__ float partial[BLOCK_ROWS][BLOCK_COLS];
+    __shared__ float partial[BLOCK_ROWS][BLOCK_COLS + 1];
     int first_row = threadIdx.x / (BLOCK_COLS / 4), within = threadIdx.x % (BLOCK_COLS / 4) * 4;
     i64 first_col = i64(blockIdx.x) * BLOCK_COLS, col = first_col + within;
     int count = int(max(min(cols - col, 4ll), 0ll));
@@ -52,18 +59,4 @@ KERNEL(BLOCK_COLS / 4 * BLOCK_ROWS) scale_backward(View x, View dy, const float*
     float sum = 0;
     ROLLED for (int row = 0; row < BLOCK_ROWS; row++) sum += partial[row][threadIdx.x];
     gradient[col] += quotient(sum, lengths[col]);
-}
-
-// A warp for each row. Without `start`, each row is multiplied by itself.
-KERNEL(256) row_lengths(View x, const float* start, View across, float scale, float* lengths, i64 rows, i64 cols) {
-    i64 row = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
-    if (row >= rows) return;
-    float square = 0;
-    ROLLED for (i64 col = threadIdx.x % 32; col < cols; col += 32) {
-        float value = load_one(x, row, col);
-        square += value * (start ? load_one(across, col, row) : value);
-    }
-    square = across_lanes<Sum>(square);
-    if (start) square = start[row] * start[row] + scale * square;
-    if (threadIdx.x % 32 == 0) lengths[row] = square < 0 ? 0 : sqrtf(square);
 }

@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 
-use super::adapters::{Mask, Placed};
-use super::linear::Temporaries;
+use super::operands::{Backward, Placed};
 use crate::backend::cuda::Cuda;
 use crate::backend::cuda::kernels::{Grid, Jobs, MOST_JOBS, type_name};
-use crate::backend::cuda::view::View;
+use crate::backend::cuda::ops::scale::Mask;
+use crate::backend::cuda::view::{Operand, View};
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -14,12 +14,10 @@ struct Projection {
     x: u64,
     matrix: u64,
     out: u64,
-    copy: u64,
     mask: Mask,
     x_stride: i32,
     matrix_stride: i32,
     out_stride: i32,
-    copy_stride: i32,
     channels: i32,
     rank: i32,
     scale: f32,
@@ -34,10 +32,10 @@ struct Gradient {
     mask: Mask,
     x_stride: i32,
     hidden_stride: i32,
-    rank_stride: i32,
-    channel_stride: i32,
+    gradient_stride: i32,
     channels: i32,
     rank: i32,
+    transposed: i32,
 }
 
 #[repr(C)]
@@ -109,66 +107,49 @@ impl Width {
             x: x.address,
             matrix: matrix.offset(first * matrix.stride),
             out: out.offset(first),
-            copy: 0,
             mask,
             x_stride: x.stride as i32,
             matrix_stride: matrix.stride as i32,
             out_stride: out.stride as i32,
-            copy_stride: 0,
             channels: x.cols as i32,
             rank,
             scale,
         })
     }
 
-    /// `gradient += hiddenᵀ mask(x)`, stored with these distances between ranks and between channels.
+    /// `gradient += hiddenᵀ mask(x)`
     fn gradients(
         self,
         x: View,
         mask: Mask,
         hidden: View,
-        gradient: View,
-        (rank_stride, channel_stride): (usize, usize),
+        Operand { view: gradient, transposed }: Operand,
     ) -> impl Iterator<Item = Gradient> {
         self.split(hidden.cols).map(move |(first, rank)| Gradient {
             x: x.address,
             hidden: hidden.offset(first),
-            gradient: gradient.offset(first * rank_stride),
+            gradient: gradient.offset(if transposed { first } else { first * gradient.stride }),
             mask,
             x_stride: x.stride as i32,
             hidden_stride: hidden.stride as i32,
-            rank_stride: rank_stride as i32,
-            channel_stride: channel_stride as i32,
+            gradient_stride: gradient.stride as i32,
             channels: x.cols as i32,
             rank,
+            transposed: transposed.into(),
         })
     }
 }
 
 impl Cuda {
-    pub(super) fn lora_forward(
-        &mut self,
-        x: View,
-        adapters: &[Placed],
-        copy: Option<View>,
-    ) -> Result<()> {
+    pub(super) fn lora_forward(&mut self, x: View, adapters: &[Placed]) -> Result<()> {
         let width = Width::of(adapters);
         let jobs = |it: &Placed| width.projections(x, it.mask, it.a, it.scale, it.hidden);
-        let mut jobs: Vec<Projection> = adapters.iter().flat_map(jobs).collect();
-        if let Some(copy) = copy {
-            (jobs[0].copy, jobs[0].copy_stride) = (copy.address, copy.stride as i32);
-        }
+        let jobs: Vec<Projection> = adapters.iter().flat_map(jobs).collect();
         self.skinny("lora_project", width, x, &jobs, |_| x.rows)
     }
 
-    pub(super) fn lora_backward(
-        &mut self,
-        x: View,
-        dy: View,
-        dx: Option<View>,
-        adapters: &[Placed],
-        temporaries: &Temporaries,
-    ) -> Result<()> {
+    pub(super) fn lora_backward(&mut self, operands: Backward<'_>) -> Result<()> {
+        let Backward { x, dy, dx, adapters, temporaries } = operands;
         let (width, unmasked) = (Width::of(adapters), Mask::default());
         let (mut transposes, mut projections) = (Vec::new(), Vec::new());
         let (mut gradients, mut expansions) = (Vec::new(), Vec::new());
@@ -185,10 +166,10 @@ impl Cuda {
                 d_hidden,
             ));
             if let Some(d_b) = adapter.d_b {
-                gradients.extend(width.gradients(dy, unmasked, adapter.hidden, d_b, (1, rank)));
+                gradients.extend(width.gradients(dy, unmasked, adapter.hidden, d_b.t()));
             }
             if let Some(d_a) = adapter.d_a {
-                gradients.extend(width.gradients(x, adapter.mask, d_hidden, d_a, (x.cols, 1)));
+                gradients.extend(width.gradients(x, adapter.mask, d_hidden, d_a.into()));
             }
             if dx.is_some() {
                 let address = temporaries.a_transposed.offset(adapter.first_col * x.cols);

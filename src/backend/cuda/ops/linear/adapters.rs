@@ -1,0 +1,94 @@
+//! The adapters' share of a projection. With `s` the scale times the dropout's gain:
+//!
+//! ```text
+//! hidden = s · mask(x) Aᵀ      d_hidden = s · dy B      dx = mask(d_hidden A)
+//! dB += dyᵀ hidden             dA += d_hiddenᵀ mask(x)
+//! ```
+//!
+//! Aligned 16-bit operands take the kernels of [`lora`](super::lora). All others take cuBLASLt, with
+//! the mask as a pass of its own.
+
+use anyhow::Result;
+
+use super::operands::{Backward, Placed, Temporaries};
+use crate::backend::DType;
+use crate::backend::cuda::Cuda;
+use crate::backend::cuda::kernels::MOST_JOBS;
+use crate::backend::cuda::ops::scale::Mask;
+use crate::backend::cuda::view::{Product, View};
+
+fn suits_tensor_cores(x: View, adapters: &[Placed]) -> bool {
+    let aligned = |adapter: &Placed| adapter.a.is_wide() && adapter.hidden.alignment() >= 4;
+    x.dtype != DType::F32
+        && x.is_wide()
+        && (1..=MOST_JOBS).contains(&adapters.len())
+        && adapters.iter().all(aligned)
+}
+
+impl Cuda {
+    /// Writes `hidden`, padded with zeros.
+    pub(super) fn adapters_forward(
+        &mut self,
+        x: View,
+        adapters: &[Placed],
+        temporaries: &Temporaries,
+    ) -> Result<()> {
+        if suits_tensor_cores(x, adapters) {
+            return self.lora_forward(x, adapters);
+        }
+        for adapter in adapters {
+            let padding = adapter.padded_rank() - adapter.rank();
+            if padding > 0 {
+                self.convert(None, adapter.hidden.slice_cols(adapter.rank(), padding))?;
+            }
+            let masked = self.masked(x, adapter.mask, temporaries)?;
+            self.multiply(
+                Product::new(masked, adapter.a.t(), adapter.hidden).times(adapter.scale),
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Adds to the adapters' gradients and, if there is an adapter, overwrites `dx` with their share.
+    pub(super) fn adapters_backward(&mut self, operands: Backward<'_>) -> Result<()> {
+        let Backward { x, dy, dx, adapters, temporaries } = operands;
+        let aligned = |adapter: &Placed| {
+            adapter.outputs(dy).is_wide() && adapter.outputs(temporaries.b_transposed).is_wide()
+        };
+        if suits_tensor_cores(x, adapters)
+            && dx.is_none_or(View::is_wide)
+            && adapters.iter().all(aligned)
+        {
+            return self.lora_backward(operands);
+        }
+        for (index, adapter) in adapters.iter().enumerate() {
+            let (dy, d_hidden) = (adapter.outputs(dy), adapter.d_hidden(temporaries));
+            self.multiply(Product::new(dy, adapter.b, d_hidden).times(adapter.scale))?;
+            if let Some(d_b) = adapter.d_b {
+                self.multiply(Product::new(dy.t(), adapter.hidden, d_b).accumulated())?;
+            }
+            if let Some(d_a) = adapter.d_a {
+                let masked = self.masked(x, adapter.mask, temporaries)?;
+                self.multiply(Product::new(d_hidden.t(), masked, d_a).accumulated())?;
+            }
+            let Some(dx) = dx else { continue };
+            let addend = (index > 0).then_some(dx);
+            if adapter.mask.drops() {
+                let unmasked = temporaries.inputs.slice_cols(0, x.cols);
+                self.multiply(Product::new(d_hidden, adapter.a, unmasked))?;
+                self.apply_mask(unmasked, adapter.mask, addend, dx)?;
+            } else {
+                self.multiply(Product::new(d_hidden, adapter.a, dx).plus(addend))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn masked(&mut self, x: View, mask: Mask, temporaries: &Temporaries) -> Result<View> {
+        if !mask.drops() {
+            return Ok(x);
+        }
+        let masked = temporaries.inputs.slice_cols(0, x.cols);
+        self.apply_mask(x, mask, None, masked).map(|()| masked)
+    }
+}

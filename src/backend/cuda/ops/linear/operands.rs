@@ -1,0 +1,143 @@
+//! Where a projection's parts, adapters and temporaries lie.
+
+use anyhow::Result;
+
+use crate::backend::cuda::Cuda;
+use crate::backend::cuda::ops::scale::Mask;
+use crate::backend::cuda::scratch::Carver;
+use crate::backend::cuda::view::View;
+use crate::backend::op::{Adapter, Linear, Projection, Weight};
+use crate::backend::{DType, LinearShape};
+
+pub struct Temporaries {
+    /// Whether `weights` holds the weights before their tail.
+    pub stacked: bool,
+    pub weights: View,
+    /// A copy of an `x` without room, then its tail. Also where plain adapters keep a masked `x`.
+    pub inputs: View,
+    pub d_hidden: View,
+    /// Each adapter's Aᵀ in turn, contiguous, with its rank padded.
+    pub a_transposed: View,
+    /// Each adapter's Bᵀ, under its part's outputs.
+    pub b_transposed: View,
+}
+
+impl Temporaries {
+    pub fn new(
+        carver: &mut Carver,
+        shape: &LinearShape,
+        tokens: usize,
+        dtype: DType,
+        stacked: bool,
+    ) -> Self {
+        let outputs = shape.parts.iter().map(|&(outputs, _)| outputs).sum();
+        let ranks = shape.parts.iter().map(|&(_, rank)| Adapter::saved_cols(rank));
+        let (saved, widest) = (ranks.clone().sum::<usize>(), ranks.max().unwrap_or(0));
+        let tail = saved + Linear::BIAS_COLS;
+        Self {
+            stacked,
+            weights: carver.matrix(outputs, usize::from(stacked) * shape.inputs + tail, dtype),
+            inputs: carver.matrix(tokens, shape.inputs + tail, dtype),
+            d_hidden: carver.matrix(tokens, saved, dtype),
+            a_transposed: carver.matrix(1, shape.inputs * saved, dtype),
+            b_transposed: carver.matrix(widest, outputs, dtype),
+        }
+    }
+}
+
+/// An adapter with its place in a projection.
+pub struct Placed {
+    pub a: View,
+    pub b: View,
+    pub d_a: Option<View>,
+    pub d_b: Option<View>,
+    pub scale: f32,
+    pub mask: Mask,
+    pub first_output: usize,
+    /// Its first column in `saved`, and in everything shaped like that.
+    pub first_col: usize,
+    /// Its columns of `saved`, without the padding.
+    pub hidden: View,
+}
+
+impl Placed {
+    pub fn rank(&self) -> usize {
+        self.a.rows
+    }
+
+    pub fn padded_rank(&self) -> usize {
+        Adapter::saved_cols(self.rank())
+    }
+
+    /// Its columns of a matrix that is as wide as the projection's output.
+    pub fn outputs(&self, of: View) -> View {
+        of.slice_cols(self.first_output, self.b.rows)
+    }
+
+    pub fn d_hidden(&self, temporaries: &Temporaries) -> View {
+        temporaries.d_hidden.slice_cols(self.first_col, self.rank())
+    }
+}
+
+/// The operands of the adapters' backward pass.
+#[derive(Clone, Copy)]
+pub struct Backward<'a> {
+    pub x: View,
+    pub dy: View,
+    pub dx: Option<View>,
+    pub adapters: &'a [Placed],
+    pub temporaries: &'a Temporaries,
+}
+
+/// Each part with its first output and its number of outputs.
+pub fn placed(linear: Linear<'_>) -> impl Iterator<Item = (&Projection, usize, usize)> {
+    linear.parts.iter().scan(0, |next, part| {
+        let (first, outputs) = (*next, part.weight.shape().0);
+        *next += outputs;
+        Some((part, first, outputs))
+    })
+}
+
+impl Cuda {
+    pub(super) fn temporaries(&mut self, linear: Linear<'_>) -> Result<Temporaries> {
+        let Linear { x, parts, .. } = linear;
+        let sizes =
+            |part: &Projection| (part.weight.shape().0, part.adapter.map_or(0, |a| a.rank()));
+        let shape = LinearShape { inputs: x.cols, parts: parts.iter().map(sizes).collect() };
+        let stacked = parts.iter().any(|part| matches!(part.weight, Weight::Nf4(_)));
+        self.carve(|carver| Temporaries::new(carver, &shape, x.rows, x.dtype, stacked))
+    }
+
+    pub(super) fn adapters(&self, linear: Linear<'_>) -> Result<Vec<Placed>> {
+        let Some(saved) = self.optional(linear.saved)? else { return Ok(Vec::new()) };
+        let (mut adapters, mut first_col) = (Vec::new(), 0);
+        for (part, first_output, _) in placed(linear) {
+            if let Some(adapter) = part.adapter {
+                adapters.push(self.place(adapter, first_output, saved, first_col)?);
+                first_col += Adapter::saved_cols(adapter.rank());
+            }
+        }
+        Ok(adapters)
+    }
+
+    fn place(
+        &self,
+        adapter: Adapter,
+        first_output: usize,
+        saved: View,
+        first_col: usize,
+    ) -> Result<Placed> {
+        let mask = self.mask(adapter.dropout)?;
+        Ok(Placed {
+            a: self.view(adapter.a.value)?,
+            b: self.view(adapter.b.value)?,
+            d_a: self.optional(adapter.a.gradient)?,
+            d_b: self.optional(adapter.b.gradient)?,
+            scale: adapter.scale * adapter.dropout.map_or(1.0, |dropout| dropout.gain()),
+            mask,
+            first_output,
+            first_col,
+            hidden: saved.slice_cols(first_col, adapter.rank()),
+        })
+    }
+}

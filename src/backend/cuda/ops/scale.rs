@@ -1,0 +1,101 @@
+//! Multiplication by DoRA's gains, or by a dropout mask as a pass of its own.
+
+use anyhow::Result;
+
+use crate::backend::cuda::Cuda;
+use crate::backend::cuda::kernels::Grid;
+use crate::backend::cuda::view::{RawView, View, address_or_null, raw_or_absent};
+use crate::backend::op::{Factor, Gains, Scale};
+use crate::backend::{Dropout, Matrix};
+
+/// The default is no dropout.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Mask {
+    row_keys: u64,
+    module_key: u32,
+    threshold: u32,
+}
+
+impl Mask {
+    pub fn drops(self) -> bool {
+        self.row_keys != 0
+    }
+}
+
+/// Gains if there are magnitudes, else the mask's factors, else 1.
+#[repr(C)]
+#[derive(Default)]
+struct Factors {
+    magnitudes: u64,
+    lengths: u64,
+    mask: Mask,
+    dropped: f32,
+    kept: f32,
+}
+
+impl Cuda {
+    pub(super) fn mask(&self, dropout: Option<Dropout>) -> Result<Mask> {
+        let Some(dropout) = dropout else { return Ok(Mask::default()) };
+        Ok(Mask {
+            row_keys: self.view(dropout.row_keys)?.address,
+            module_key: dropout.module_key,
+            threshold: dropout.threshold().into(),
+        })
+    }
+
+    pub(super) fn scale(&mut self, op: Scale) -> Result<()> {
+        let mut factors = Factors::default();
+        if let Factor::Gains(gains) = op.factor {
+            factors.magnitudes = self.view(gains.magnitudes.value)?.address;
+            factors.lengths = self.view(gains.lengths)?.address;
+        } else if let Some((dropout, [dropped, kept])) = op.factor.mask() {
+            factors = Factors { mask: self.mask(Some(dropout))?, dropped, kept, ..factors };
+        }
+        let (bias, addend) = (raw_or_absent(self.optional(op.bias)?), self.optional(op.addend)?);
+        self.scale_by(self.view(op.x)?, factors, bias, addend, self.view(op.y)?)
+    }
+
+    /// `y = mask(x) + addend`, without the dropout's gain.
+    pub(super) fn apply_mask(
+        &mut self,
+        x: View,
+        mask: Mask,
+        addend: Option<View>,
+        y: View,
+    ) -> Result<()> {
+        let factors = Factors { mask, kept: 1.0, ..Factors::default() };
+        self.scale_by(x, factors, RawView::default(), addend, y)
+    }
+
+    fn scale_by(
+        &mut self,
+        x: View,
+        factors: Factors,
+        bias: RawView,
+        addend: Option<View>,
+        y: View,
+    ) -> Result<()> {
+        self.launch(
+            ("scale", "scale"),
+            Grid::cells(y.rows, y.cols, 4),
+            &[&x.raw(), &factors, &bias, &raw_or_absent(addend), &y.raw(), &y.cols],
+        )
+    }
+
+    pub(super) fn scale_backward(&mut self, gains: Gains, x: Matrix, dy: Matrix) -> Result<()> {
+        self.launch(
+            ("scale", "scale_backward"),
+            Grid::new(x.cols.div_ceil(32), 512),
+            &[
+                &self.view(x)?.raw(),
+                &self.view(dy)?.raw(),
+                &self.view(gains.magnitudes.value)?.address,
+                &self.view(gains.lengths)?.address,
+                &address_or_null(self.optional(gains.magnitudes.gradient)?),
+                &x.rows,
+                &x.cols,
+            ],
+        )
+    }
+}

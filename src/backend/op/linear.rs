@@ -1,0 +1,124 @@
+//! Projections, their weights and their adapters.
+
+use super::Parameter;
+use crate::backend::nf4::Nf4Weight;
+use crate::backend::{Dropout, Matrix};
+
+/// An `[outputs, inputs]` matrix.
+#[derive(Clone, Copy, Debug)]
+pub enum Weight {
+    /// In the compute type.
+    Dense(Parameter),
+    Nf4(Nf4Weight),
+}
+
+impl Weight {
+    pub fn is_trained(&self) -> bool {
+        matches!(self, Self::Dense(dense) if dense.gradient.is_some())
+    }
+
+    pub fn shape(&self) -> (usize, usize) {
+        match self {
+            Self::Dense(dense) => dense.value.shape(),
+            Self::Nf4(quantized) => (quantized.rows, quantized.cols),
+        }
+    }
+}
+
+/// `scale · dropout(x) Aᵀ Bᵀ`, with `A [rank, inputs]` and `B [outputs, rank]` in the compute type.
+#[derive(Clone, Copy, Debug)]
+pub struct Adapter {
+    pub a: Parameter,
+    pub b: Parameter,
+    pub scale: f32,
+    pub dropout: Option<Dropout>,
+}
+
+impl Adapter {
+    pub fn rank(&self) -> usize {
+        self.a.value.rows
+    }
+
+    /// The columns of [`Linear::saved`] that an adapter of this rank owns.
+    pub fn saved_cols(rank: usize) -> usize {
+        rank.next_multiple_of(16)
+    }
+}
+
+/// `x Wᵀ + bias + adapter(x)`
+#[derive(Clone, Copy, Debug)]
+pub struct Projection {
+    pub weight: Weight,
+    /// An `F32` vector.
+    pub bias: Option<Parameter>,
+    pub adapter: Option<Adapter>,
+}
+
+impl Projection {
+    pub fn is_trained(&self) -> bool {
+        let factors = self.adapter.into_iter().flat_map(|adapter| [adapter.a, adapter.b]);
+        self.weight.is_trained() || factors.chain(self.bias).any(|it| it.gradient.is_some())
+    }
+
+    pub fn without_gradients(&self) -> Self {
+        let frozen = |parameter: Parameter| Parameter::frozen(parameter.value);
+        Self {
+            weight: match self.weight {
+                Weight::Dense(dense) => Weight::Dense(frozen(dense)),
+                quantized => quantized,
+            },
+            bias: self.bias.map(frozen),
+            adapter: self.adapter.map(|it| Adapter { a: frozen(it.a), b: frozen(it.b), ..it }),
+        }
+    }
+}
+
+/// The columns of [`Linear::saved`] that these parts take.
+pub fn saved_cols(parts: &[Projection]) -> usize {
+    parts
+        .iter()
+        .filter_map(|part| part.adapter)
+        .map(|adapter| Adapter::saved_cols(adapter.rank()))
+        .sum()
+}
+
+/// Projections of one input, with their outputs side by side.
+#[derive(Clone, Copy, Debug)]
+pub struct Linear<'a> {
+    /// Compute `[T, inputs]`.
+    pub x: Matrix,
+    pub parts: &'a [Projection],
+    /// Compute `[T, Σ saved_cols]`, present when a part has an adapter: the rank-sized activations
+    /// that the forward pass leaves for the backward pass. Their form is the backend's own.
+    pub saved: Option<Matrix>,
+    /// Columns after those of `x` that the forward pass may overwrite. With enough of them, a GPU
+    /// adds adapters and biases within the base product and need not copy `x` for it.
+    pub room: usize,
+}
+
+impl<'a> Linear<'a> {
+    /// The columns of [`Self::room`] that biases take.
+    pub const BIAS_COLS: usize = 16;
+
+    /// For parts without adapters.
+    pub fn bare(x: Matrix, parts: &'a [Projection]) -> Self {
+        Self { x, parts, saved: None, room: 0 }
+    }
+
+    /// The [`Self::room`] that these parts can use, rounded so that aligned rows stay aligned.
+    pub fn useful_room(parts: &[Projection]) -> usize {
+        let quantized = parts.iter().any(|part| matches!(part.weight, Weight::Nf4(_)));
+        if quantized { Self::extra_cols(parts).next_multiple_of(64) } else { 0 }
+    }
+
+    /// The columns by which adapters and biases lengthen the product's sum.
+    pub fn extra_cols(parts: &[Projection]) -> usize {
+        let biased = parts.iter().any(|part| part.bias.is_some());
+        saved_cols(parts) + usize::from(biased) * Self::BIAS_COLS
+    }
+
+    /// The columns of [`Self::room`].
+    pub fn beside_x(&self) -> Matrix {
+        Matrix { offset: self.x.offset + self.x.cols, cols: self.room, ..self.x }
+    }
+}
