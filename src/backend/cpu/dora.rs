@@ -55,7 +55,8 @@ pub fn scale(engine: &mut Engine, memory: &Memory, op: Scale) -> Result<()> {
                 if let Some((mask, [dropped, kept])) = masked {
                     let mask = mask.block(row..row + 1, cols.start);
                     simd.scale(View::vector(values), kept - dropped);
-                    simd.add_masked(View::vector(values), mask, View::vector(sums));
+                    let sums = View::vector(sums);
+                    simd.add_masked(View::vector(values), mask, Some(sums), sums);
                 }
                 simd.write(sums, own(y));
             }

@@ -104,10 +104,44 @@ impl<'a> Packer<'a> {
         Left::new(self.whole_words(*source))
     }
 
+    /// Like [`Packer::left`], but any copy is made in `room`, so that several can be in use at once.
+    #[inline(always)]
+    pub fn left_in<'s>(&self, source: &Source<'s>, room: &mut Arena<'s>) -> Left<'s> {
+        match *source {
+            Source::Dense(view) if self.is_ready(source) => Left::new(view),
+            _ => {
+                let (rows, cols) = source.shape();
+                let copy = room.matrix(rows, self.whole_width(cols), self.dtype);
+                source.write(self.simd, copy);
+                Left::new(copy)
+            }
+        }
+    }
+
+    /// Whether a source is a left operand as it lies.
+    #[inline(always)]
+    pub fn is_ready(&self, source: &Source<'_>) -> bool {
+        let cols = source.shape().1;
+        matches!(source, Source::Dense(view) if view.dtype() == self.dtype)
+            && cols == self.whole_width(cols)
+    }
+
     /// Packs a `[depth, cols]` source.
     pub fn panel<'p>(&mut self, source: &Source<'_>, room: &mut Arena<'p>) -> Panel<'p> {
         let (simd, (depth, cols)) = (self.simd, source.shape());
         let panel = self.empty_panel(depth, cols, room);
+        match *source {
+            // Float32 reaches a bf16 product only from working memory, which needs no fetching.
+            Source::Dense(view) if (view.dtype(), self.dtype) == (DType::F32, DType::Bf16) => {
+                simd.interleave(view, panel.words);
+                return panel;
+            }
+            Source::Nf4(ref codes) if self.dtype == DType::Bf16 && codes.is_one_block_wide() => {
+                simd.dequantize_pairs(codes, panel.words);
+                return panel;
+            }
+            _ => {}
+        }
         let height = STAGED_STEPS * 4 / self.dtype.bytes();
         for rows in runs(depth, height) {
             source.prefetch(rows.end..rows.end + height, 0..cols);
@@ -162,7 +196,11 @@ impl<'a> Packer<'a> {
 
     #[inline(always)]
     fn whole_words<'s>(&'s mut self, source: Source<'s>) -> View<'s> {
-        let cols = source.shape().1;
-        self.stage(source, if self.dtype == DType::F32 { cols } else { cols.next_multiple_of(2) })
+        self.stage(source, self.whole_width(source.shape().1))
+    }
+
+    #[inline(always)]
+    fn whole_width(&self, cols: usize) -> usize {
+        if self.dtype == DType::F32 { cols } else { cols.next_multiple_of(2) }
     }
 }

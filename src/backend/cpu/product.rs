@@ -7,12 +7,11 @@ use anyhow::Result;
 use super::pack::{PANEL, Packer, Source, panel_words, steps};
 use super::simd::{Mask, Panel, Simd};
 use super::team::Tasks;
-use super::view::{Arena, View, run, runs};
+use super::view::{Arena, LINE, View, run, runs};
 use super::{Engine, Needs};
 use crate::backend::DType::{self, F32};
 
-/// Rows that are multiplied and written out together: few enough that their stores overlap with the
-/// next rows' arithmetic.
+/// The rows of a left operand that are converted or masked at a time, so that they stay in L1.
 const STRIP: usize = 12;
 const TASK_ROWS: usize = 4 * STRIP;
 /// The depth of one pass, at which a thread's panels take about a third of a 1 MB L2.
@@ -55,7 +54,7 @@ impl<'a> Term<'a> {
     }
 }
 
-/// `output = scale · Σ terms + bias + addend`. The first term has no mask.
+/// `output = scale · Σ terms + bias + addend`.
 pub struct Product<'a> {
     pub terms: Vec<Term<'a>>,
     pub scale: f32,
@@ -84,13 +83,14 @@ impl Plan {
     /// For products of at most this many terms, whose depths add up to at most `depth`.
     fn new(dtype: DType, terms: usize, depth: usize) -> Self {
         let passes = steps(depth, dtype).div_ceil(PASS_STEPS);
-        Self { dtype, passes, depth: depth.div_ceil(passes) + terms * (PANEL + 2) }
+        Self { dtype, passes, depth: depth.div_ceil(passes) + terms * (PANEL + 2 * LINE) }
     }
 
-    /// Staging, panels, the sums of a strip, and the same for a masked term.
-    fn pieces(&self) -> [usize; 4] {
-        let staging = Packer::words(STRIP, self.depth, self.dtype);
-        [staging, panel_words(self.depth, PANEL, self.dtype), STRIP * PANEL, STRIP * PANEL]
+    /// Staging, panels, and the pieces of a [`Bench`].
+    fn pieces(&self) -> [usize; 5] {
+        let (&Self { depth, dtype, .. }, sums) = (self, TASK_ROWS * PANEL);
+        let lefts = View::padded_words(STRIP, depth, dtype);
+        [Packer::words(0, 0, dtype), panel_words(depth, PANEL, dtype), lefts, sums, sums]
     }
 
     fn partial_rows(&self, rows: usize, panels: usize) -> usize {
@@ -153,32 +153,37 @@ struct Region<'a> {
 
 /// A term's share of a pass, with its right operand packed.
 struct Packed<'a> {
-    term: &'a Term<'a>,
-    depth: Range<usize>,
+    left: Source<'a>,
     panel: Panel<'a>,
+    mask: Option<Mask<'a>>,
+}
+
+/// One thread's working memory for a strip.
+struct Bench<'a> {
+    /// For the left operands that cannot be read where they lie.
+    lefts: &'a mut [f32],
+    sums: View<'a>,
+    masked: View<'a>,
 }
 
 impl Region<'_> {
     fn work(&self, mut arena: Arena<'_>, tasks: Tasks<'_>) {
-        let [staging, panels, sums, masked] = self.plan.pieces().map(|words| arena.take(words));
+        let [staging, panels, lefts, sums, masked] =
+            self.plan.pieces().map(|words| arena.take(words));
         let mut packer = Packer::new(self.simd, self.plan.dtype, staging);
-        let [sums, masked] = [sums, masked].map(|words| View::padded(words, STRIP, PANEL, F32));
+        let [sums, masked] = [sums, masked].map(|words| View::padded(words, TASK_ROWS, PANEL, F32));
+        let mut bench = Bench { lefts, sums, masked };
         let per_column = self.rows.len().div_ceil(TASK_ROWS);
         let mut tasks = tasks.peekable();
         while let Some(index) = tasks.peek().map(|task| task / per_column) {
-            let column = &self.columns[index];
-            let packed = self.pack(column, &mut packer, Arena(panels));
+            let packed = self.pack(&self.columns[index], &mut packer, Arena(panels));
+            let in_place = packed.iter().all(|it| it.mask.is_none() && packer.is_ready(&it.left));
+            let height = if in_place { TASK_ROWS } else { STRIP };
             while let Some(task) = tasks.next_if(|task| task / per_column == index) {
                 let rows = run(self.rows.len(), TASK_ROWS, task % per_column);
-                for first in rows.clone().step_by(STRIP) {
-                    let height = STRIP.min(rows.end - first);
-                    let (all, top) = match self.plan.passes {
-                        1 => (sums, 0),
-                        _ => (self.partials, index * self.rows.len() + first),
-                    };
-                    let rows = self.rows.start + first..self.rows.start + first + height;
-                    let sums = all.slice_rows(top..top + height);
-                    self.strip(column, &packed, rows, &mut packer, [sums, masked]);
+                for first in rows.clone().step_by(height) {
+                    let rows = first..rows.end.min(first + height);
+                    self.strip(index, &packed, rows, &packer, &mut bench);
                 }
             }
         }
@@ -198,49 +203,65 @@ impl Region<'_> {
             } else {
                 packer.panel(&term.right.block(depth.clone(), cols.clone()), &mut room)
             };
-            Packed { term, depth, panel }
+            let left = term.left.block(self.rows.clone(), depth);
+            Packed {
+                left,
+                panel,
+                mask: term.mask.map(|it| it.block(self.rows.clone(), cols.start)),
+            }
         };
         shares.filter(|(_, depth)| !depth.is_empty()).map(pack).collect()
     }
 
+    /// Some of the region's rows in one of its columns.
     fn strip(
         &self,
-        (product, cols): &Column<'_>,
+        column: usize,
         packed: &[Packed<'_>],
         rows: Range<usize>,
-        packer: &mut Packer<'_>,
-        [sums, masked]: [View<'_>; 2],
+        packer: &Packer<'_>,
+        bench: &mut Bench<'_>,
     ) {
-        let (simd, last) = (self.simd, self.pass + 1 == self.plan.passes);
-        let here = |view| View::block(view, rows.clone(), cols.clone());
-        let (output, addend) = (here(product.output), product.addend.map(here));
-        if last {
-            addend.inspect(|addend| addend.prefetch());
-            output.prefetch();
+        let (simd, (product, cols)) = (self.simd, &self.columns[column]);
+        let width = cols.len().next_multiple_of(LINE);
+        let below = |top: usize| top + rows.start..top + rows.end;
+        let here = |view| View::block(view, below(self.rows.start), cols.clone());
+        let partials = || self.partials.block(below(column * self.rows.len()), 0..width);
+        let [sums, masked] = [bench.sums, bench.masked].map(|it| it.block(0..rows.len(), 0..width));
+        let (output, mut addend) = (here(product.output), product.addend.map(here));
+        let is_plain = product.scale == 1.0 && product.bias.is_none();
+        let is_direct = is_plain && simd.stores(self.plan.dtype, output);
+        let mut so_far = match self.pass {
+            0 => addend.take_if(|_| is_direct),
+            _ => Some(partials()),
+        };
+
+        let mut room = Arena(&mut *bench.lefts);
+        let mut terms = Vec::with_capacity(packed.len());
+        for Packed { left, panel, mask } in packed {
+            let left = packer.left_in(&left.block(rows.clone(), 0..left.shape().1), &mut room);
+            let Some(mask) = mask else {
+                terms.push((left, *panel));
+                continue;
+            };
+            simd.multiply(left, *panel, masked, false);
+            simd.add_masked(masked, mask.block(rows.clone(), 0), so_far, sums);
+            so_far = Some(sums);
         }
-        for (index, Packed { term, depth, panel }) in packed.iter().enumerate() {
-            let left = packer.left(&term.left.block(rows.clone(), depth.clone()));
-            let tile = |view| View::block(view, 0..rows.len(), 0..panel.words.cols());
-            match term.mask {
-                None => simd.multiply(left, *panel, tile(sums), self.pass > 0 || index > 0),
-                Some(mask) => {
-                    simd.multiply(left, *panel, tile(masked), false);
-                    let [from, to] =
-                        [masked, sums].map(|view| tile(view).slice_cols(0..cols.len()));
-                    simd.add_masked(from, mask.block(rows.clone(), cols.start), to);
-                }
-            }
+        if self.pass + 1 < self.plan.passes {
+            return simd.add_products(&terms, so_far, partials());
         }
-        if last {
-            let sums = sums.slice_cols(0..cols.len());
-            if product.scale != 1.0 {
-                simd.scale(sums, product.scale);
-            }
-            let bias = product.bias.map(|bias| bias.slice_cols(cols.clone()));
-            bias.inspect(|&bias| simd.add(bias, sums));
-            addend.inspect(|&addend| simd.add(addend, sums));
-            simd.convert(sums, output);
+        if is_direct {
+            return simd.add_products(&terms, so_far, output);
         }
+        simd.add_products(&terms, so_far, sums);
+        let sums = sums.slice_cols(0..cols.len());
+        if product.scale != 1.0 {
+            simd.scale(sums, product.scale);
+        }
+        let bias = product.bias.map(|bias| bias.slice_cols(cols.clone()));
+        [bias, addend].into_iter().flatten().for_each(|term| simd.add(term, sums));
+        simd.convert(sums, output);
     }
 }
 

@@ -10,11 +10,14 @@
 
 use std::cmp::Reverse;
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 
+use super::keys::{Columns, Rows};
 use super::{
-    Heads, KEYS, Lanes, QUERIES, Scoring, head_panel_words, query_blocks, score_block,
+    Block, Group, Heads, KEYS, Lanes, QUERIES, Scoring, head_panel_words, score_block,
     staging_words,
 };
 use crate::backend::DType::{self, F32};
@@ -25,18 +28,23 @@ use crate::backend::cpu::pack::{Packer, Source::Dense, panel_words};
 use crate::backend::cpu::simd::math::exp;
 use crate::backend::cpu::simd::{Simd, vectorized};
 use crate::backend::cpu::view::{Arena, LINE, View};
-use crate::backend::op::{Attention, Span};
+use crate::backend::op::Attention;
 
-/// A group is shared out if it is more than this part of one thread's work.
-const LARGEST_PART: usize = 4;
+/// Sharing a group out costs about this part of its time, so less idling than that is accepted.
+const SHARING_COST: f64 = 0.1;
 
-/// Staging, four panels of queries, the panels of keys and of the scores' gradient, the weights of
-/// all keys, their gradient and `dQ`.
-pub fn pieces(dtype: DType, longest: usize, size: usize) -> [usize; 6] {
-    let (panel, scores) = (head_panel_words(dtype, size), longest * QUERIES);
-    let keys = panel + panel_words(KEYS, QUERIES, dtype);
-    let dq = View::padded_words(QUERIES, size, F32);
-    [staging_words(dtype, size), 4 * panel, keys, scores, scores, dq]
+/// Staging, a group's keys in both forms and its values, and the room for a block.
+pub fn pieces(dtype: DType, longest: usize, size: usize) -> [usize; 5] {
+    let (rows, columns) = (Rows::words(dtype, longest, size), Columns::words(dtype, longest, size));
+    let block = Arena::words(&block_pieces(dtype, longest, size));
+    [staging_words(dtype, size), rows, columns, rows, block]
+}
+
+/// Four panels of queries, that of the scores' gradient, the weights of all keys, their gradient and
+/// `dQ`.
+fn block_pieces(dtype: DType, longest: usize, size: usize) -> [usize; 5] {
+    let (scores, dq) = (longest * QUERIES, View::padded_words(QUERIES, size, F32));
+    [4 * head_panel_words(dtype, size), panel_words(KEYS, QUERIES, dtype), scores, scores, dq]
 }
 
 /// `dK` and `dV` of the longest span, for each thread.
@@ -44,20 +52,23 @@ pub fn shared_words(threads: usize, longest: usize, size: usize) -> usize {
     View::padded_words(2 * threads * longest, size, F32)
 }
 
-#[derive(Clone, Copy)]
-struct Group {
-    span: Span,
-    kv_head: usize,
-}
-
 struct Backward<'a> {
     simd: Simd,
+    dtype: DType,
     heads: Heads<'a>,
     d_out: View<'a>,
     d_qkv: View<'a>,
     /// A slot of `2 · longest` rows for each thread or share.
     slots: View<'a>,
     longest: usize,
+}
+
+/// What the blocks of one group read, and the sums for `dK` and `dV` that they add to.
+struct Keys<'a> {
+    rows: Rows<'a>,
+    columns: Columns<'a>,
+    values: Rows<'a>,
+    sums: [View<'a>; 2],
 }
 
 pub fn backward(
@@ -68,56 +79,60 @@ pub fn backward(
     d_out: Matrix,
     d_qkv: Matrix,
 ) -> Result<()> {
-    let (simd, threads, layout) = (engine.simd, engine.team.threads(), attention.layout);
-    let spans = attention.spans.list();
-    let longest = spans.iter().map(|span| span.len as usize).max().unwrap_or(0);
-    let slots = shared.get(shared_words(threads, longest, layout.size))?;
+    let (simd, threads, size) = (engine.simd, engine.team.threads(), attention.layout.size);
+    let heads = Heads::new(memory, attention);
+    let (longest, mut groups) = (heads.longest(), heads.groups().collect::<Vec<_>>());
+    let slots = shared.get(shared_words(threads, longest, size))?;
     let pass = Backward {
         simd,
-        heads: Heads::new(memory, attention),
+        dtype: simd.operand_type(d_out.dtype),
+        heads,
         d_out: memory.view(d_out),
         d_qkv: memory.view(d_qkv),
-        slots: View::padded(slots, 2 * threads * longest, layout.size.next_multiple_of(LINE), F32),
+        slots: View::padded(slots, 2 * threads * longest, size.next_multiple_of(LINE), F32),
         longest,
     };
 
     let cost = |group: &Group| group.span.len as usize * (group.span.len as usize + QUERIES);
-    let of_span = |&span| (0..layout.kv_heads).map(move |kv_head| Group { span, kv_head });
-    let mut groups: Vec<Group> = spans.iter().flat_map(of_span).collect();
+    let blocks = |group| pass.heads.blocks(group, 0);
+    let shares = |group| threads.min(blocks(group).count());
     groups.sort_by_key(|group| Reverse(cost(group)));
-    let limit = groups.iter().map(cost).sum::<usize>() / (threads * LARGEST_PART);
-    let shares = |group| threads.min(pass.blocks(group).count());
-    let (large, small): (Vec<_>, Vec<_>) =
-        groups.into_iter().partition(|&group| cost(&group) > limit && shares(group) > 1);
+    let costs: Vec<usize> = groups.iter().map(cost).collect();
+    let too_large = |&at: &usize| shares(groups[at]) > 1 && leaves_idle(&costs[at..], threads);
+    let (large, small) = groups.split_at((0..groups.len()).take_while(too_large).count());
 
-    let words = Arena::words(&pieces(simd.operand_type(d_out.dtype), longest, layout.size));
-    for group in large {
+    let words = Arena::words(&pieces(pass.dtype, longest, size));
+    for &group in large {
         let shares = shares(group);
         engine.team.runs((shares, 1), words, &|arena, share| {
-            let blocks = pass.blocks(group).skip(share.start).step_by(shares);
+            let blocks = blocks(group).skip(share.start).step_by(shares);
             pass.accumulate(group, blocks, share.start, arena);
         })?;
-        let shape = (group.span.len as usize, 2 * shares * layout.size);
+        let shape = (group.span.len as usize, 2 * shares * size);
         engine.team.rows(shape, 0, &|_, keys| pass.finish(group, keys, 0..shares))?;
     }
+    // Whoever is free takes the largest group that is left.
+    let taken = AtomicUsize::new(0);
     engine.team.run(small.len(), words, &|arena, tasks| {
         let slot = tasks.thread();
-        for group in tasks.map(|task| small[task]) {
-            pass.accumulate(group, pass.blocks(group), slot, Arena(&mut *arena.0));
+        for group in tasks.map(|_| small[taken.fetch_add(1, Relaxed)]) {
+            pass.accumulate(group, blocks(group), slot, Arena(&mut *arena.0));
             pass.finish(group, 0..group.span.len as usize, slot..slot + 1);
         }
     })
 }
 
-impl<'a> Backward<'a> {
-    /// Each head and block of queries in a group, the most work first.
-    fn blocks(&self, group: Group) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
-        let per_key = self.heads.layout.heads / self.heads.layout.kv_heads;
-        let heads = group.kv_head * per_key..(group.kv_head + 1) * per_key;
-        query_blocks(0..group.span.len as usize)
-            .flat_map(move |queries| heads.clone().map(move |head| (head, queries.clone())))
+/// Whether threads would wait long for one another if they took tasks of these falling costs whole.
+fn leaves_idle(costs: &[usize], threads: usize) -> bool {
+    let mut loads = vec![0; threads];
+    for cost in costs {
+        loads.iter_mut().min().into_iter().for_each(|lightest| *lightest += cost);
     }
+    let waited = loads.iter().max().map_or(0, |heaviest| heaviest * threads);
+    waited as f64 > (1.0 + SHARING_COST) * costs.iter().sum::<usize>() as f64
+}
 
+impl<'a> Backward<'a> {
     /// The sums for `dK` and `dV` in a slot.
     fn sums(&self, slot: usize, keys: &Range<usize>) -> [View<'a>; 2] {
         [2 * slot, 2 * slot + 1].map(|half| {
@@ -128,84 +143,97 @@ impl<'a> Backward<'a> {
     fn accumulate(
         &self,
         group: Group,
-        blocks: impl Iterator<Item = (usize, Range<usize>)>,
+        blocks: impl Iterator<Item = Block>,
         slot: usize,
-        arena: Arena<'_>,
+        mut arena: Arena<'_>,
     ) {
-        self.sums(slot, &(0..group.span.len as usize)).into_iter().for_each(View::clear);
-        for (head, queries) in blocks {
-            self.block(group.span, head, queries, slot, Arena(&mut *arena.0));
+        let [staging, row_room, column_room, value_room, room] =
+            pieces(self.dtype, self.longest, self.heads.layout.size).map(|words| arena.take(words));
+        let mut packer = Packer::new(self.simd, self.dtype, staging);
+        let [keys, values] = self.heads.keys_and_values(self.heads.qkv, group);
+        let rows = Rows::copy(self.simd, keys, row_room);
+        let keys = Keys {
+            rows,
+            columns: Columns::pack(&mut packer, rows.view(), column_room),
+            values: Rows::copy(self.simd, values, value_room),
+            sums: self.sums(slot, &(0..keys.rows())),
+        };
+        keys.sums.into_iter().for_each(View::clear);
+        let mut blocks = blocks.peekable();
+        while let Some(block) = blocks.next() {
+            let next = blocks.peek().map(|next| self.inputs(next));
+            self.block(&block, &keys, next, &mut packer, Arena(room));
         }
     }
 
     /// Adds up the slots and writes `dK` and `dV` of some keys.
     fn finish(&self, group: Group, keys: Range<usize>, slots: Range<usize>) {
-        let layout = self.heads.layout;
-        let cols = [layout.key_col(group.kv_head), layout.value_col(group.kv_head)];
+        let gradients = self.heads.keys_and_values(self.d_qkv, group);
         for (half, total) in self.sums(slots.start, &keys).into_iter().enumerate() {
             for slot in slots.clone().skip(1) {
                 self.simd.add(self.sums(slot, &keys)[half], total);
             }
-            let to = self.heads.channels(self.d_qkv, group.span, &keys, cols[half]);
-            self.simd.convert(total.slice_cols(0..layout.size), to);
+            let to = gradients[half].slice_rows(keys.clone());
+            self.simd.convert(total.slice_cols(0..to.cols()), to);
         }
     }
 
-    /// Writes `dQ` for a block of queries, and adds their part of `dK` and `dV` to a slot.
+    /// A block's queries, and the gradient of its output.
+    fn inputs(&self, block: &Block) -> [View<'a>; 2] {
+        let (heads, col) = (&self.heads, block.head * self.heads.layout.size);
+        let d_out = heads.channels(self.d_out, block.group.span, &block.queries, col);
+        [heads.queries(heads.qkv, block), d_out]
+    }
+
+    /// Writes `dQ` for a block and adds its part of `dK` and `dV`, while the `next` inputs arrive.
     fn block(
         &self,
-        span: Span,
-        head: usize,
-        queries: Range<usize>,
-        slot: usize,
+        block: &Block,
+        keys: &Keys<'_>,
+        next: Option<[View<'_>; 2]>,
+        packer: &mut Packer<'_>,
         mut arena: Arena<'_>,
     ) {
-        let (simd, heads, count) = (self.simd, &self.heads, queries.len());
-        let (dtype, size) = (simd.operand_type(heads.qkv.dtype()), heads.layout.size);
-        let [staging, query_room, key_room, weights, d_scores, dq] =
-            pieces(dtype, self.longest, size).map(|words| arena.take(words));
-        let mut packer = Packer::new(simd, dtype, staging);
+        let (simd, heads, count) = (self.simd, &self.heads, block.queries.len());
+        let (size, [dk, dv]) = (heads.layout.size, keys.sums);
+        let [query_room, score_room, weights, d_scores, dq] =
+            block_pieces(self.dtype, self.longest, size).map(|words| arena.take(words));
         let dq = View::padded(dq, count, size.next_multiple_of(LINE), F32);
 
-        let q = heads.channels(heads.qkv, span, &queries, heads.layout.query_col(head));
-        let d_out = heads.channels(self.d_out, span, &queries, head * size);
-        [q, d_out].into_iter().for_each(View::prefetch);
         let mut room = Arena(query_room);
-        let [(q, q_across), (d_out_panel, d_out_across)] = [q, d_out].map(|view| {
+        let [(q, q_across), (d_out, d_out_across)] = self.inputs(block).map(|view| {
             (
                 packer.panel(&Dense(view), &mut room),
                 packer.transposed_panel(&Dense(view), &mut room),
             )
         });
         let mut log_sums = [0.0; QUERIES];
-        for (log_sum, query) in log_sums.iter_mut().zip(queries.clone()) {
-            *log_sum = heads.log_sums.values(span.start as usize + query)[head];
+        for (log_sum, query) in log_sums.iter_mut().zip(block.queries.clone()) {
+            *log_sum = heads.log_sums.values(block.group.span.start as usize + query)[block.head];
         }
 
-        let scoring = heads.scoring(span, head, queries.clone());
+        let (scoring, to) = (heads.scoring(block), heads.queries(self.d_qkv, block));
+        let mut wanted = next.into_iter().flatten().chain([to]);
         let mut means = [0.0; QUERIES];
-        for keys in scoring.key_blocks() {
-            let [k, v] = heads.keys_and_values(span, &keys, head);
-            v.prefetch();
-            let [p, dp] = [&mut *weights, d_scores].map(|all| rows_of(all, &keys));
-            simd.multiply(packer.left(&Dense(k)), q_across, score_block(p, count), false);
-            simd.multiply(packer.left(&Dense(v)), d_out_across, score_block(dp, count), false);
-            weigh(simd, &scoring, keys.start, p, dp, &log_sums, &mut means);
-            let (p, [_, dv]) = (score_block(p, count).slice_cols(0..count), self.sums(slot, &keys));
-            simd.multiply(packer.left(&Dense(p)), d_out_panel, dv, true);
+        for at in scoring.key_blocks() {
+            let [p, dp] = [&mut *weights, d_scores].map(|all| rows_of(all, &at));
+            wanted.next().inspect(|view| view.prefetch());
+            simd.multiply(keys.rows.of(&at), q_across, score_block(p, count), false);
+            simd.multiply(keys.values.of(&at), d_out_across, score_block(dp, count), false);
+            weigh(simd, &scoring, at.start, p, dp, &log_sums, &mut means);
+            let p = Dense(score_block(p, count).slice_cols(0..count));
+            wanted.next().inspect(|view| view.prefetch());
+            simd.multiply(packer.left(&p), d_out, dv.slice_rows(at), true);
         }
-        for (index, keys) in scoring.key_blocks().enumerate() {
-            let ([k, _], [dk, _]) =
-                (heads.keys_and_values(span, &keys, head), self.sums(slot, &keys));
-            let [p, ds] = [&mut *weights, d_scores].map(|all| rows_of(all, &keys));
+        wanted.for_each(View::prefetch);
+        for (index, at) in scoring.key_blocks().enumerate() {
+            let [p, ds] = [&mut *weights, d_scores].map(|all| rows_of(all, &at));
             score_gradients(simd, scoring.scale, p, ds, &means);
             let ds = Dense(score_block(ds, count).slice_cols(0..count));
-            simd.multiply(packer.left(&ds), q, dk, true);
-            let mut room = Arena(&mut *key_room);
-            let [ds, k] = [ds, Dense(k)].map(|source| packer.panel(&source, &mut room));
-            simd.multiply(ds.transposed(count), k, dq, index > 0);
+            simd.multiply(packer.left(&ds), q, dk.slice_rows(at.clone()), true);
+            let ds = packer.panel(&ds, &mut Arena(score_room));
+            simd.multiply(ds.transposed(count), keys.columns.of(&at), dq, index > 0);
         }
-        let to = heads.channels(self.d_qkv, span, &queries, heads.layout.query_col(head));
         simd.convert(dq.slice_cols(0..size), to);
     }
 }
@@ -242,5 +270,18 @@ vectorized! {
                 gradients[lane] = weights[lane] * ((gradients[lane] - means[lane]) * scale);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn groups_are_shared_out_only_where_threads_would_wait() {
+        assert!(leaves_idle(&[9, 9, 9], 2));
+        assert!(!leaves_idle(&[9, 9], 2));
+        assert!(!leaves_idle(&[9, 9, 9, 3, 3, 3], 2));
+        assert!(!leaves_idle(&[9], 1));
     }
 }

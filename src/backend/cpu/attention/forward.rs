@@ -1,12 +1,10 @@
 //! The forward pass, with an online softmax. `log_sums` holds each query's log-sum-exp.
 
-use std::ops::Range;
-
 use anyhow::Result;
 
+use super::keys::{Columns, Rows};
 use super::{
-    Heads, KEYS, Lanes, QUERIES, Scoring, head_panel_words, query_blocks, score_block,
-    staging_words,
+    Block, Heads, KEYS, Lanes, QUERIES, Scoring, head_panel_words, score_block, staging_words,
 };
 use crate::backend::DType::{self, F32};
 use crate::backend::cpu::Engine;
@@ -15,14 +13,18 @@ use crate::backend::cpu::pack::{Packer, Source::Dense, panel_words};
 use crate::backend::cpu::simd::math::{exp, larger};
 use crate::backend::cpu::simd::{Simd, vectorized};
 use crate::backend::cpu::view::{Arena, LINE, View};
-use crate::backend::op::{Attention, Span};
+use crate::backend::op::Attention;
 
-/// Staging, the queries' panel, the panels of values and weights, the scores and the output.
-fn pieces(dtype: DType, size: usize) -> [usize; 5] {
-    let panel = head_panel_words(dtype, size);
-    let (weights, out) =
-        (panel_words(KEYS, QUERIES, dtype), View::padded_words(QUERIES, size, F32));
-    [staging_words(dtype, size), panel, panel + weights, KEYS * QUERIES, out]
+/// Staging, a group's keys and values, and the room for a block.
+pub fn pieces(dtype: DType, longest: usize, size: usize) -> [usize; 4] {
+    let (keys, values) = (Rows::words(dtype, longest, size), Columns::words(dtype, longest, size));
+    [staging_words(dtype, size), keys, values, Arena::words(&block_pieces(dtype, size))]
+}
+
+/// The panels of queries and weights, the scores and the output.
+fn block_pieces(dtype: DType, size: usize) -> [usize; 4] {
+    let out = View::padded_words(QUERIES, size, F32);
+    [head_panel_words(dtype, size), panel_words(KEYS, QUERIES, dtype), KEYS * QUERIES, out]
 }
 
 pub fn forward(
@@ -31,64 +33,71 @@ pub fn forward(
     attention: Attention<'_>,
     cached: usize,
 ) -> Result<()> {
-    let (simd, heads) = (engine.simd, Heads::new(memory, attention));
+    let (simd, heads) = (engine.simd, &Heads::new(memory, attention));
     let dtype = simd.operand_type(attention.qkv.dtype);
-    let mut blocks = Vec::new();
-    for &span in attention.spans.list() {
-        for head in 0..heads.layout.heads {
-            blocks.extend(query_blocks(cached..span.len as usize).map(|at| (span, head, at)));
-        }
-    }
-    let words = Arena::words(&pieces(dtype, heads.layout.size));
-    engine.team.run(blocks.len(), words, &|arena, tasks| {
-        for task in tasks {
-            attend(simd, &heads, blocks[task].clone(), cached, Arena(&mut *arena.0));
+    let blocks: Vec<Block> = heads.groups().flat_map(|group| heads.blocks(group, cached)).collect();
+    let pieces = pieces(dtype, heads.longest(), heads.layout.size);
+    engine.team.run(blocks.len(), Arena::words(&pieces), &|mut arena, tasks| {
+        let [staging, key_room, value_room, room] = pieces.map(|words| arena.take(words));
+        let mut packer = Packer::new(simd, dtype, staging);
+        let mut tasks = tasks.peekable();
+        while let Some(group) = tasks.peek().map(|&task| blocks[task].group) {
+            let [keys, values] = heads.keys_and_values(heads.qkv, group);
+            let keys = Rows::copy(simd, keys, key_room);
+            let values = Columns::pack(&mut packer, values, value_room);
+            let pass = Forward { simd, heads, cached, keys, values };
+            while let Some(task) = tasks.next_if(|&task| blocks[task].group == group) {
+                blocks.get(task + 1).inspect(|next| heads.queries(heads.qkv, next).prefetch());
+                pass.attend(&blocks[task], &mut packer, Arena(room));
+            }
         }
     })
 }
 
-fn attend(
+/// What the blocks of one group share.
+struct Forward<'a> {
     simd: Simd,
-    heads: &Heads<'_>,
-    (span, head, queries): (Span, usize, Range<usize>),
+    heads: &'a Heads<'a>,
     cached: usize,
-    mut arena: Arena<'_>,
-) {
-    let (dtype, size, count) =
-        (simd.operand_type(heads.qkv.dtype()), heads.layout.size, queries.len());
-    let [staging, query_room, room, scores, out] =
-        pieces(dtype, size).map(|words| arena.take(words));
-    let mut packer = Packer::new(simd, dtype, staging);
-    let out = View::padded(out, count, size.next_multiple_of(LINE), F32);
-    let q = heads.channels(heads.qkv, span, &queries, heads.layout.query_col(head));
-    let q = packer.transposed_panel(&Dense(q), &mut Arena(query_room));
-    let scoring = heads.scoring(span, head, queries.clone());
+    keys: Rows<'a>,
+    values: Columns<'a>,
+}
 
-    // A finite start keeps a query that has seen no key yet from becoming NaN.
-    let (mut maxima, mut sums) = ([f32::MIN; QUERIES], [0.0; QUERIES]);
-    for (index, keys) in scoring.key_blocks().enumerate() {
-        let [k, v] = heads.keys_and_values(span, &keys, head);
-        k.prefetch();
-        let mut room = Arena(&mut *room);
-        let v = packer.panel(&Dense(v), &mut room);
-        let rows = &mut scores.as_chunks_mut().0[..keys.len()];
-        simd.multiply(packer.left(&Dense(k)), q, score_block(rows, count), false);
-        let factors = softmax_step(simd, &scoring, keys.start, rows, &mut maxima, &mut sums);
-        if index > 0 {
-            scale_rows(simd, out, &factors);
+impl Forward<'_> {
+    fn attend(&self, block: &Block, packer: &mut Packer<'_>, mut arena: Arena<'_>) {
+        let &Self { simd, heads, cached, .. } = self;
+        let (span, head, size) = (block.group.span, block.head, heads.layout.size);
+        let rows = block.queries.start - cached..block.queries.end - cached;
+        let (count, to) = (rows.len(), heads.channels(heads.out, span, &rows, head * size));
+        let [query_room, weight_room, scores, out] =
+            block_pieces(simd.operand_type(to.dtype()), size).map(|words| arena.take(words));
+        let out = View::padded(out, count, size.next_multiple_of(LINE), F32);
+        let q = Dense(heads.queries(heads.qkv, block));
+        let (q, scoring) =
+            (packer.transposed_panel(&q, &mut Arena(query_room)), heads.scoring(block));
+
+        // A finite start keeps a query that has seen no key yet from becoming NaN.
+        let (mut maxima, mut sums) = ([f32::MIN; QUERIES], [0.0; QUERIES]);
+        for (index, keys) in scoring.key_blocks().enumerate() {
+            let rows = &mut scores.as_chunks_mut().0[..keys.len()];
+            simd.multiply(self.keys.of(&keys), q, score_block(rows, count), false);
+            let factors = softmax_step(simd, &scoring, keys.start, rows, &mut maxima, &mut sums);
+            match index {
+                0 => to.prefetch(),
+                _ => scale_rows(simd, out, &factors),
+            }
+            let weights = score_block(rows, count).slice_cols(0..count);
+            let weights = packer.panel(&Dense(weights), &mut Arena(weight_room));
+            simd.multiply(weights.transposed(count), self.values.of(&keys), out, index > 0);
         }
-        let weights = score_block(rows, count).slice_cols(0..count);
-        let weights = packer.panel(&Dense(weights), &mut room);
-        simd.multiply(weights.transposed(count), v, out, index > 0);
-    }
 
-    scale_rows(simd, out, &sums.map(f32::recip));
-    let rows = queries.start - cached..queries.end - cached;
-    simd.convert(out.slice_cols(0..size), heads.channels(heads.out, span, &rows, head * size));
-    let log_sums = heads.log_sums.slice_cols(head..head + 1);
-    for (lane, row) in rows.enumerate() {
-        let log_sum = maxima[lane] + sums[lane].ln();
-        log_sums.update(span.start as usize + row, |cell| cell[0] = log_sum);
+        scale_rows(simd, out, &sums.map(f32::recip));
+        simd.convert(out.slice_cols(0..size), to);
+        let log_sums = heads.log_sums.slice_cols(head..head + 1);
+        for (lane, row) in rows.enumerate() {
+            let log_sum = maxima[lane] + sums[lane].ln();
+            log_sums.update(span.start as usize + row, |cell| cell[0] = log_sum);
+        }
     }
 }
 

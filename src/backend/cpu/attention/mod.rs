@@ -1,10 +1,11 @@
 //! Attention in blocks, so that the scores are never in memory whole.
 //!
 //! A block of scores has one row for each key and one lane for each query. The softmax then needs no
-//! sum across the lanes of a vector, and keys are multiplied where they lie.
+//! sum across the lanes of a vector.
 
 mod backward;
 mod forward;
+mod keys;
 
 use std::ops::Range;
 
@@ -20,13 +21,14 @@ use crate::backend::op::{Attention, HeadLayout, Span};
 
 /// The queries and keys of one block of scores.
 const QUERIES: usize = PANEL;
-const KEYS: usize = 64;
+const KEYS: usize = 96;
 
 /// One value for each query of a block.
 type Lanes = [f32; QUERIES];
 
 pub fn needs(dtype: DType, threads: usize, longest: usize, size: usize) -> Needs {
-    let arena = Arena::words(&backward::pieces(dtype, longest, size));
+    let arena = Arena::words(&backward::pieces(dtype, longest, size))
+        .max(Arena::words(&forward::pieces(dtype, longest, size)));
     Needs { arena, partials: 0, shared: backward::shared_words(threads, longest, size) }
 }
 
@@ -34,14 +36,9 @@ fn staging_words(dtype: DType, size: usize) -> usize {
     Packer::words(KEYS, size.max(QUERIES), dtype)
 }
 
-/// The room for a block of one head's queries, keys or values, packed either way.
+/// The room for a block of one head's queries, packed either way.
 fn head_panel_words(dtype: DType, size: usize) -> usize {
-    panel_words(size, QUERIES, dtype).max(panel_words(KEYS.max(QUERIES), size, dtype))
-}
-
-/// Blocks of queries, the last first. The short block is then the one that sees the fewest keys.
-fn query_blocks(queries: Range<usize>) -> impl Iterator<Item = Range<usize>> + Clone {
-    runs(queries.len(), QUERIES).map(move |back| queries.end - back.end..queries.end - back.start)
+    panel_words(size, QUERIES, dtype).max(panel_words(QUERIES, size, dtype))
 }
 
 /// Rows of scores, as far across as the kernel writes for this many queries.
@@ -51,26 +48,66 @@ fn score_block(rows: &mut [Lanes], queries: usize) -> View<'_> {
         .slice_cols(0..queries.next_multiple_of(LINE))
 }
 
+/// The queries that read one key head of one span.
+#[derive(Clone, Copy, PartialEq)]
+struct Group {
+    span: Span,
+    kv_head: usize,
+}
+
+/// The queries of one head that are scored together.
+#[derive(Clone)]
+struct Block {
+    group: Group,
+    head: usize,
+    queries: Range<usize>,
+}
+
 /// The views and settings of an [`Attention`].
 struct Heads<'a> {
     qkv: View<'a>,
     out: View<'a>,
     log_sums: View<'a>,
     layout: HeadLayout,
+    spans: &'a [Span],
     window: usize,
     slopes: Option<&'a [f32]>,
 }
 
 impl<'a> Heads<'a> {
-    fn new(memory: &'a Memory, attention: Attention<'_>) -> Self {
+    fn new(memory: &'a Memory, attention: Attention<'a>) -> Self {
         Self {
             qkv: memory.view(attention.qkv),
             out: memory.view(attention.out),
             log_sums: memory.view(attention.log_sums),
             layout: attention.layout,
+            spans: attention.spans.list(),
             window: attention.window.unwrap_or(usize::MAX).min(attention.qkv.rows),
             slopes: attention.slopes.map(|slopes| memory.view(slopes).elements()),
         }
+    }
+
+    fn longest(&self) -> usize {
+        self.spans.iter().map(|span| span.len as usize).max().unwrap_or(0)
+    }
+
+    fn groups(&self) -> impl Iterator<Item = Group> {
+        let of_span = |&span| (0..self.layout.kv_heads).map(move |kv_head| Group { span, kv_head });
+        self.spans.iter().flat_map(of_span)
+    }
+
+    /// The blocks of a group's queries from position `first` on, the last first. The short block is
+    /// then the one that sees the fewest keys.
+    fn blocks(&self, group: Group, first: usize) -> impl Iterator<Item = Block> + use<> {
+        let (per_key, end) = (self.layout.heads / self.layout.kv_heads, group.span.len as usize);
+        let heads = group.kv_head * per_key..(group.kv_head + 1) * per_key;
+        runs(end - first, QUERIES).flat_map(move |back| {
+            heads.clone().map(move |head| Block {
+                group,
+                head,
+                queries: end - back.end..end - back.start,
+            })
+        })
     }
 
     /// One head's channels, from column `col`, for some positions of a span.
@@ -79,20 +116,24 @@ impl<'a> Heads<'a> {
         of.block(start + at.start..start + at.end, col..col + self.layout.size)
     }
 
-    /// The keys and values of some positions.
-    fn keys_and_values(&self, span: Span, at: &Range<usize>, head: usize) -> [View<'a>; 2] {
-        let kv_head = self.layout.kv_head(head);
-        [self.layout.key_col(kv_head), self.layout.value_col(kv_head)]
-            .map(|col| self.channels(self.qkv, span, at, col))
+    /// A block's part of a matrix that is shaped like `qkv`.
+    fn queries<'v>(&self, of: View<'v>, block: &Block) -> View<'v> {
+        self.channels(of, block.group.span, &block.queries, self.layout.query_col(block.head))
     }
 
-    fn scoring(&self, span: Span, head: usize, queries: Range<usize>) -> Scoring {
+    /// A group's parts of a matrix that is shaped like `qkv`.
+    fn keys_and_values<'v>(&self, of: View<'v>, Group { span, kv_head }: Group) -> [View<'v>; 2] {
+        [self.layout.key_col(kv_head), self.layout.value_col(kv_head)]
+            .map(|col| self.channels(of, span, &(0..span.len as usize), col))
+    }
+
+    fn scoring(&self, block: &Block) -> Scoring {
         Scoring {
             scale: (self.layout.size as f32).sqrt().recip(),
-            slope: self.slopes.map_or(0.0, |slopes| slopes[head]),
-            prefix: span.prefix as usize,
+            slope: self.slopes.map_or(0.0, |slopes| slopes[block.head]),
+            prefix: block.group.span.prefix as usize,
             window: self.window,
-            queries,
+            queries: block.queries.clone(),
         }
     }
 }
@@ -107,11 +148,12 @@ struct Scoring {
 }
 
 impl Scoring {
-    /// Blocks that cover the keys which any of the queries sees.
+    /// Blocks that cover the keys which any of the queries sees. Each starts at an even position,
+    /// since bf16 keys are packed in pairs.
     fn key_blocks(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        let first = (self.queries.start + 1).saturating_sub(self.window).max(self.prefix);
-        let (prefix, recent) = (0..self.prefix, first..self.queries.end.max(first));
-        let ranges = if first == self.prefix { [0..0, 0..recent.end] } else { [prefix, recent] };
+        let first = (self.queries.start + 1).saturating_sub(self.window) / 2 * 2;
+        let (prefix, recent) = (0..self.prefix, first..self.queries.end.max(self.prefix));
+        let ranges = if first <= self.prefix { [0..0, 0..recent.end] } else { [prefix, recent] };
         ranges.into_iter().flat_map(|keys| {
             (0..keys.len().div_ceil(KEYS)).map(move |index| {
                 let block = run(keys.len(), KEYS, index);

@@ -16,8 +16,8 @@ impl Simd {
         assert!(from.shape() == to.shape());
 
         match (from.dtype(), to.dtype()) {
-            (F32, F32) => copy::<f32>(from, to),
-            (Bf16, Bf16) | (F16, F16) => copy::<u16>(from, to),
+            (F32, F32) => copy_words(self, from, to),
+            (Bf16, Bf16) | (F16, F16) => copy_halves(from, to),
             (Bf16, F32) => widen_bf16(self, from, to),
             // SAFETY: the processor has the instructions, and the shapes and types are as needed.
             #[cfg(target_arch = "x86_64")]
@@ -84,8 +84,18 @@ fn each_row<From: bytemuck::Pod, To: bytemuck::Pod>(
     }
 }
 
-fn copy<T: bytemuck::Pod>(from: View<'_>, to: View<'_>) {
-    each_row(from, to, |from: &[T], to| to.copy_from_slice(from));
+fn copy_halves(from: View<'_>, to: View<'_>) {
+    each_row(from, to, |from: &[u16], to| to.copy_from_slice(from));
+}
+
+vectorized! {
+    /// `memcpy` moves a row of this size by `rep movsb`, which is slow on memory outside the cache.
+    fn copy_words(from: View<'_>, to: View<'_>) {
+        let nothing = std::hint::black_box(0);
+        each_row(from, to, |from: &[u32], to: &mut [u32]| {
+            to.iter_mut().zip(from).for_each(|(to, &from)| *to = from | nothing);
+        });
+    }
 }
 
 fn widen_f16(from: View<'_>, to: View<'_>) {

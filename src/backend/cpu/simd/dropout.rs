@@ -58,16 +58,25 @@ impl Simd {
         }
     }
 
-    /// Adds the kept elements of `from` to `to`, in float32. May overwrite the others in `from`.
-    pub fn add_masked(self, from: View<'_>, mask: Mask<'_>, to: View<'_>) {
-        assert!(from.shape() == to.shape() && [from.dtype(), to.dtype()] == [DType::F32; 2]);
+    /// `to = addend +` the kept elements of `from`, in float32. The addend may be `to`, and `from` may
+    /// be overwritten.
+    pub fn add_masked(
+        self,
+        from: View<'_>,
+        mask: Mask<'_>,
+        addend: Option<View<'_>>,
+        to: View<'_>,
+    ) {
+        let fits = |view: View<'_>| view.shape() == to.shape() && view.dtype() == DType::F32;
+        assert!(fits(from) && fits(to) && addend.is_none_or(fits));
         match self.0 {
             // SAFETY: the processor has the instructions, and the shapes and types are as needed.
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512 | Isa::Avx512Bf16 => unsafe { x86::add_masked(from, mask, to) },
+            Isa::Avx512 | Isa::Avx512Bf16 => unsafe { x86::add_masked(from, mask, addend, to) },
             _ => {
                 zero_dropped(self, mask, from);
-                self.add(from, to);
+                addend.inspect(|&addend| self.add(addend, from));
+                self.convert(from, to);
             }
         }
     }
@@ -151,15 +160,20 @@ mod x86 {
     /// # Safety
     /// The views are float32 and have one shape.
     #[target_feature(enable = "avx512f,avx512bw")]
-    pub unsafe fn add_masked(from: View<'_>, mask: Mask<'_>, to: View<'_>) {
+    pub unsafe fn add_masked(
+        from: View<'_>,
+        mask: Mask<'_>,
+        addend: Option<View<'_>>,
+        to: View<'_>,
+    ) {
         each_run(mask, to.shape(), |row, col, present, kept| {
             for half in [0, 16] {
                 let at = |view: View<'_>| view.address(row).cast::<f32>().wrapping_add(col + half);
                 let (present, kept) = ((present >> half) as u16, (kept >> half) as u16);
                 // SAFETY: `present` selects only elements of the row.
                 unsafe {
-                    let [sum, term] =
-                        [to, from].map(|view| _mm512_maskz_loadu_ps(present, at(view)));
+                    let load = |view| _mm512_maskz_loadu_ps(present, at(view));
+                    let (sum, term) = (addend.map_or(_mm512_setzero_ps(), load), load(from));
                     _mm512_mask_storeu_ps(
                         at(to),
                         present,

@@ -56,6 +56,21 @@ impl<'a> Quantized<'a> {
         Self { first, shape: (rows.len(), cols.len()), ..self }
     }
 
+    /// Whether each row is exactly one block.
+    pub fn is_one_block_wide(&self) -> bool {
+        self.shape.1 == BLOCK && (self.first | self.stride).is_multiple_of(BLOCK)
+    }
+
+    /// Starts fetching the code and the scale of an element, if it exists.
+    #[inline(always)]
+    fn prefetch(&self, index: usize) {
+        prefetch(self.codes.as_ptr().wrapping_add(index / 2));
+        prefetch(match self.scales {
+            BlockScales::Plain(scales) => scales.as_ptr().wrapping_add(index / BLOCK).cast(),
+            BlockScales::Nested { codes, .. } => codes.as_ptr().wrapping_add(index / BLOCK),
+        });
+    }
+
     #[inline(always)]
     fn scale(&self, block: usize) -> f32 {
         match self.scales {
@@ -64,6 +79,15 @@ impl<'a> Quantized<'a> {
                 map[usize::from(codes[block])] * group_scales[block / GROUP] + offset
             }
         }
+    }
+
+    /// The codes and the scale of a row that is one block.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn row_block(&self, row: usize) -> (&'a [u8; BLOCK / 2], f32) {
+        let first = self.first + row * self.stride;
+        self.prefetch(first + 2 * ROWS_AHEAD * self.stride);
+        (&self.codes.as_chunks().0[first / BLOCK], self.scale(first / BLOCK))
     }
 
     fn element(&self, index: usize) -> f32 {
@@ -80,14 +104,9 @@ impl<'a> Quantized<'a> {
         single: impl Fn(f32) -> T,
     ) {
         let codes = self.codes.as_chunks().0;
-        let (scales, scale_bytes) = match self.scales {
-            BlockScales::Plain(scales) => (scales.as_ptr().cast(), 4),
-            BlockScales::Nested { codes, .. } => (codes.as_ptr(), 1),
-        };
         for row in 0..to.rows() {
             let first = self.first + row * self.stride;
             let ahead = first + ROWS_AHEAD * self.stride;
-            prefetch(scales.wrapping_add(ahead / BLOCK * scale_bytes));
             to.update(
                 row,
                 #[inline(always)]
@@ -97,7 +116,7 @@ impl<'a> Quantized<'a> {
                     let (blocks, tail) = rest.as_chunks_mut();
                     for (index, to) in blocks.iter_mut().enumerate() {
                         let block = first.div_ceil(BLOCK) + index;
-                        prefetch(self.codes.as_ptr().wrapping_add((ahead + index * BLOCK) / 2));
+                        self.prefetch(ahead + index * BLOCK);
                         expand(&codes[block], self.scale(block), to);
                     }
                     for (first, end) in [(first, head), (first + cols - tail.len(), tail)] {
@@ -132,6 +151,17 @@ impl Simd {
             #[cfg(target_arch = "x86_64")]
             (isa, _) if isa >= Isa::Avx2 => unsafe { x86::to_f32(from, to) },
             _ => to_f32(from, to),
+        }
+    }
+
+    /// [`Simd::dequantize`] to bf16 and [`Simd::interleave`] in one, for a source one block wide.
+    pub fn dequantize_pairs(self, from: &Quantized<'_>, to: View<'_>) {
+        assert!(from.is_one_block_wide() && to.shape() == (from.shape.0.div_ceil(2), BLOCK));
+        match self.0 {
+            // SAFETY: the processor has the instructions.
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Bf16 => unsafe { x86::to_pairs(from, to) },
+            isa => unreachable!("{isa:?} has no bf16 operands"),
         }
     }
 }
@@ -177,6 +207,45 @@ mod x86 {
             }
         };
         from.expand_into(to, expand, bf16::from_f32);
+    }
+
+    #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
+    pub fn to_pairs(from: &Quantized<'_>, to: View<'_>) {
+        // SAFETY: both types are 512 plain bits.
+        let levels = unsafe { transmute::<[f32; 16], __m512>(LEVELS) };
+        // The byte of codes that each column needs, in both halves of its word, and its shift.
+        let bytes = _mm512_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7);
+        let bytes = _mm512_or_si512(bytes, _mm512_slli_epi32::<16>(bytes));
+        let shifts = _mm512_set1_epi64(0x0004_0004);
+        for pair in 0..to.rows() {
+            let (even, even_scale) = from.row_block(2 * pair);
+            let has_odd = 2 * pair + 1 < from.shape.0;
+            let (odd, odd_scale) = if has_odd { from.row_block(2 * pair + 1) } else { (even, 0.0) };
+            let even_values = _mm512_mul_ps(levels, _mm512_set1_ps(even_scale));
+            let odd_values = _mm512_mul_ps(levels, _mm512_set1_ps(odd_scale));
+            // The even row's 16 values, and then the odd row's.
+            // SAFETY: both types are 512 plain bits.
+            let table = unsafe {
+                transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(odd_values, even_values))
+            };
+            to.update(pair, |to: &mut [u32]| {
+                for (index, to) in to.as_chunks_mut::<16>().0.iter_mut().enumerate().take(4) {
+                    let spread = |codes: &[u8; BLOCK / 2]| {
+                        _mm512_set1_epi64(cast(codes.as_chunks::<8>().0[index]))
+                    };
+                    let codes = _mm512_shuffle_epi8(spread(even), bytes);
+                    let codes =
+                        _mm512_mask_shuffle_epi8(codes, 0xcccc_cccc_cccc_cccc, spread(odd), bytes);
+                    let codes =
+                        _mm512_and_si512(_mm512_srlv_epi16(codes, shifts), _mm512_set1_epi16(15));
+                    let indices = _mm512_or_si512(codes, _mm512_set1_epi32(16 << 16));
+                    // SAFETY: both types are 512 plain bits.
+                    *to = unsafe {
+                        transmute::<__m512i, [u32; 16]>(_mm512_permutexvar_epi16(indices, table))
+                    };
+                }
+            });
+        }
     }
 
     #[target_feature(enable = "avx2,f16c")]

@@ -29,11 +29,11 @@ impl Simd {
         }
     }
 
-    /// `to[pair][col] = (from[2·pair][col], from[2·pair + 1][col])` for bf16 values, with zeros
-    /// beyond `from`. The columns of `to` are rounded up to 16.
+    /// `to[pair][col] = (from[2·pair][col], from[2·pair + 1][col])` in bf16, with zeros
+    /// beyond `from`, which is bf16 or float32. The columns of `to` are rounded up to 16.
     #[inline(always)]
     pub fn interleave(self, from: View<'_>, to: View<'_>) {
-        assert!(from.dtype() == DType::Bf16 && to.dtype() == DType::F32);
+        assert!([DType::Bf16, DType::F32].contains(&from.dtype()) && to.dtype() == DType::F32);
         assert_eq!(to.shape(), (from.rows().div_ceil(2), from.cols().next_multiple_of(LINE)));
         match self.0 {
             // SAFETY: the processor has the instructions, and the shapes were checked above.
@@ -61,6 +61,7 @@ unsafe fn transpose_singly(from: View<'_>, to: View<'_>, rows: Range<usize>, wor
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
+    use std::mem::transmute;
 
     use super::super::first_lanes;
     use super::*;
@@ -160,35 +161,36 @@ mod x86 {
 
     /// # Safety
     /// The shapes are as [`Simd::interleave`] demands.
-    #[target_feature(enable = "avx512f,avx512bw")]
+    #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
     pub unsafe fn interleave(from: View<'_>, to: View<'_>) {
-        let order = const {
-            let (mut order, mut pair) = ([0; 32], 0);
-            while pair < LINE {
-                (order[2 * pair], order[2 * pair + 1]) = (pair as i16, pair as i16 + 32);
-                pair += 1;
-            }
-            order
-        };
-        // SAFETY: the array is one vector long.
-        let low = unsafe { _mm512_loadu_epi16(order.as_ptr()) };
-        let high = _mm512_add_epi16(low, _mm512_set1_epi16(16));
         let (rows, cols) = from.shape();
+        let is_wide = from.dtype() == DType::F32;
+        // Where each pair's halves are: in one rounded vector, or in two loaded ones.
+        let first = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+        let second = _mm512_add_epi32(first, _mm512_set1_epi32(if is_wide { 16 } else { 32 }));
+        let low = _mm512_or_si512(first, _mm512_slli_epi32::<16>(second));
+        let high = _mm512_add_epi16(low, _mm512_set1_epi16(16));
         let pair_up = |pair: usize, col: usize, even_lanes: u32, odd_lanes: u32| {
-            let at = |row| from.address(row).cast::<i16>().wrapping_add(col);
+            let at = |row| from.address(row).wrapping_add(col * if is_wide { 4 } else { 2 });
             // SAFETY: the lanes select only elements of `from`, and `to` has a whole vector wherever
             // a column of `from` falls.
             unsafe {
-                let even = _mm512_maskz_loadu_epi16(even_lanes, at(2 * pair));
-                let odd = _mm512_maskz_loadu_epi16(odd_lanes, at(2 * pair + 1));
                 let to = to.address(pair).cast::<u32>().add(col).cast::<__m512i>();
+                if is_wide {
+                    let even = _mm512_maskz_loadu_ps(even_lanes as u16, at(2 * pair).cast());
+                    let odd = _mm512_maskz_loadu_ps(odd_lanes as u16, at(2 * pair + 1).cast());
+                    let both = transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(odd, even));
+                    return _mm512_storeu_si512(to, _mm512_permutexvar_epi16(low, both));
+                }
+                let even = _mm512_maskz_loadu_epi16(even_lanes, at(2 * pair).cast());
+                let odd = _mm512_maskz_loadu_epi16(odd_lanes, at(2 * pair + 1).cast());
                 _mm512_storeu_si512(to, _mm512_permutex2var_epi16(even, low, odd));
                 if even_lanes >> LINE != 0 {
                     _mm512_storeu_si512(to.add(1), _mm512_permutex2var_epi16(even, high, odd));
                 }
             }
         };
-        for col in (0..cols).step_by(32) {
+        for col in (0..cols).step_by(if is_wide { LINE } else { 2 * LINE }) {
             let lanes = first_lanes(cols - col);
             (0..rows / 2).for_each(|pair| pair_up(pair, col, lanes, lanes));
             if rows % 2 == 1 {

@@ -12,7 +12,7 @@ use super::math::multiply_add;
 use crate::backend::DType;
 #[cfg(target_arch = "x86_64")]
 use crate::backend::cpu::Isa;
-use crate::backend::cpu::view::{LINE, View};
+use crate::backend::cpu::view::{LINE, View, prefetch};
 
 /// A right operand: one row of words for each step, as wide as a whole number of cache lines.
 #[derive(Clone, Copy)]
@@ -61,25 +61,44 @@ impl<'a> Left<'a> {
     }
 }
 
+/// The two sides of one product.
+pub type Factors<'a> = (Left<'a>, Panel<'a>);
+
 impl Simd {
     /// `sums = left · right`, or `sums += left · right`. `sums` is float32 and as wide as the panel.
     #[inline(always)]
     pub fn multiply(self, left: Left<'_>, right: Panel<'_>, sums: View<'_>, accumulate: bool) {
-        assert!(left.dtype == right.dtype && left.dtype == self.operand_type(left.dtype));
-        assert!(sums.dtype() == DType::F32 && sums.cols().is_multiple_of(LINE));
-        assert!(right.words.dtype() == DType::F32 && sums.rows() == left.rows);
-        assert!(right.words.shape() == (left.steps, sums.cols()));
-        let operands = Operands { left, right: right.words, sums, accumulate };
+        self.add_products(&[(left, right)], accumulate.then_some(sums), sums);
+    }
+
+    /// Whether [`Simd::add_products`] can write here from operands of type `dtype`.
+    #[inline(always)]
+    pub fn stores(self, dtype: DType, output: View<'_>) -> bool {
+        output.cols().is_multiple_of(LINE) && [DType::F32, dtype].contains(&output.dtype())
+    }
+
+    /// `output = Σ left · right + addend`. The addend is float32, and may be the output.
+    #[inline(always)]
+    pub fn add_products(self, terms: &[Factors<'_>], addend: Option<View<'_>>, output: View<'_>) {
+        let dtype = terms.first().map_or(self.operand_type(output.dtype()), |term| term.1.dtype);
+        assert!(dtype == self.operand_type(dtype) && self.stores(dtype, output));
+        assert!(addend.is_none_or(|it| it.dtype() == DType::F32 && it.shape() == output.shape()));
+        for (left, right) in terms {
+            assert!(left.dtype == dtype && right.dtype == dtype && left.rows == output.rows());
+            assert!(right.words.dtype() == DType::F32 && left.steps > 0);
+            assert!(right.words.shape() == (left.steps, output.cols()));
+        }
+        let (operands, (rows, cols)) = (Operands { terms, addend, output }, output.shape());
         // SAFETY: the processor has the instructions, and the shapes were checked above.
         unsafe {
-            match (self.0, left.dtype) {
+            match (self.0, dtype) {
                 #[cfg(target_arch = "x86_64")]
                 (Isa::Avx512Bf16, DType::Bf16) => x86::cover_wide::<x86::Bf16Pairs>(&operands),
                 #[cfg(target_arch = "x86_64")]
                 (Isa::Avx512 | Isa::Avx512Bf16, _) => x86::cover_wide::<x86::Avx512>(&operands),
                 #[cfg(target_arch = "x86_64")]
-                (Isa::Avx2, _) => cover::<x86::Avx2, 2>(&operands, 0..sums.rows(), 0..sums.cols()),
-                _ => cover::<Portable, 2>(&operands, 0..sums.rows(), 0..sums.cols()),
+                (Isa::Avx2, _) => cover::<x86::Avx2, 2>(&operands, 0..rows, 0..cols),
+                _ => cover::<Portable, 2>(&operands, 0..rows, 0..cols),
             }
         }
     }
@@ -102,20 +121,20 @@ impl Simd {
 }
 
 struct Operands<'a> {
-    left: Left<'a>,
-    right: View<'a>,
-    sums: View<'a>,
-    accumulate: bool,
+    terms: &'a [Factors<'a>],
+    addend: Option<View<'a>>,
+    output: View<'a>,
 }
 
 /// A vector of words with its multiply-add.
 trait Lanes {
     /// # Safety
-    /// The processor has the instructions, and the tile lies within the sums.
-    unsafe fn tile<const ROWS: usize, const VECTORS: usize>(
+    /// The processor has the instructions, and the block lies within the output and is made of whole
+    /// tiles.
+    unsafe fn tiles<const ROWS: usize, const VECTORS: usize>(
         operands: &Operands<'_>,
-        row: usize,
-        col: usize,
+        rows: Range<usize>,
+        cols: Range<usize>,
     );
 
     /// Runs twice `PAIRS` independent chains, and returns the FLOPs in float32.
@@ -123,8 +142,6 @@ trait Lanes {
     /// # Safety
     /// The processor has the instructions.
     unsafe fn exercise<const PAIRS: usize>(rounds: usize) -> usize;
-
-    const WIDTH: usize;
 }
 
 /// Repeats a statement for each index below a constant of at most 12. A loop would leave the sums in
@@ -141,53 +158,86 @@ macro_rules! unrolled {
     }};
 }
 
-/// Defines a [`Lanes`] from a vector type, a broadcast, a float32 addition and `sum + a · b`.
+#[inline(always)]
+fn address(view: View<'_>, row: usize, col: usize) -> *mut u8 {
+    view.address(row).wrapping_add(col.wrapping_mul(view.dtype().bytes()))
+}
+
+/// Starts fetching a tile's part of a view.
+#[inline(always)]
+fn fetch<const ROWS: usize>(view: View<'_>, row: usize, cols: Range<usize>) {
+    let bytes = cols.len() * view.dtype().bytes();
+    unrolled!(line < 4 => if 4 * LINE * line < bytes {
+        unrolled!(r < ROWS => prefetch(address(view, row + r, cols.start).wrapping_add(4 * LINE * line)));
+    }; 0 1 2 3);
+}
+
+/// Defines a [`Lanes`] from a vector type, a broadcast, a float32 addition, `sum + a · b`, and for
+/// bf16 operands the rounding of a vector to that type.
 macro_rules! lanes {
-    ($(#[$features:meta])? $name:ident, $vector:ty, $splat:expr, $add:expr, $multiply_add:expr) => {
+    ($(#[$features:meta])? $name:ident, $vector:ty, $splat:expr, $add:expr, $multiply_add:expr
+        $(, $narrow:expr)?) => {
         pub struct $name;
 
         impl Lanes for $name {
-            const WIDTH: usize = size_of::<$vector>() / 4;
-
             $(#[$features])?
             #[inline(never)]
-            unsafe fn tile<const ROWS: usize, const VECTORS: usize>(
-                operands: &Operands<'_>,
-                row: usize,
-                col: usize,
+            unsafe fn tiles<const ROWS: usize, const VECTORS: usize>(
+                &Operands { terms, addend, output }: &Operands<'_>,
+                rows: Range<usize>,
+                cols: Range<usize>,
             ) {
-                let Operands { left, right, sums, accumulate } = operands;
-                let (pitch, step_pitch, panel_pitch) = (left.pitch, left.step_pitch, right.pitch());
-                let mut words = left.start.wrapping_add(row * pitch);
-                let mut panel = right.address(0).wrapping_add(4 * col);
-                let sums = sums.block(row..row + ROWS, col..col + VECTORS * Self::WIDTH);
-                // The old sums are added last, so that fetching them overlaps with the loop.
-                if *accumulate {
-                    sums.prefetch();
-                }
-                let mut tile = [[$splat(0.0); VECTORS]; ROWS];
-                // SAFETY: the tile lies within the sums, and the operands' shapes agree with them.
-                unsafe {
-                    for _ in 0..left.steps {
-                        let factors = panel.cast::<[$vector; VECTORS]>().read_unaligned();
-                        unrolled!(r < ROWS => {
-                            let word = words.wrapping_add(r.wrapping_mul(pitch));
-                            let word = $splat(word.cast::<f32>().read_unaligned());
-                            unrolled!(v < VECTORS => {
-                                tile[r][v] = $multiply_add(tile[r][v], factors[v], word);
-                            }; 0 1 2 3);
-                        });
-                        words = words.wrapping_add(step_pitch);
-                        panel = panel.wrapping_add(panel_pitch);
+                let (mut row, mut col, width) = (rows.start, cols.start, size_of::<$vector>() / 4);
+                while row < rows.end {
+                    // The addend comes last, so that fetching it overlaps with the products.
+                    if let Some(addend) = addend {
+                        fetch::<ROWS>(addend, row, col..col + VECTORS * width);
                     }
-                    let line = |r| sums.address(r).cast::<[$vector; VECTORS]>();
-                    if *accumulate {
-                        unrolled!(r < ROWS => {
-                            let old = line(r).read_unaligned();
-                            unrolled!(v < VECTORS => tile[r][v] = $add(tile[r][v], old[v]); 0 1 2 3);
-                        });
+                    fetch::<ROWS>(output, row, col..col + VECTORS * width);
+                    let mut tile = [[$splat(0.0); VECTORS]; ROWS];
+                    // SAFETY: the tile lies within the output, and the operands' shapes agree with it.
+                    unsafe {
+                        for &(Left { start, mut steps, pitch, step_pitch, .. }, right) in terms {
+                            let mut words = start.wrapping_add(row * pitch);
+                            let mut panel = right.words.address(0).wrapping_add(4 * col);
+                            // If this loop could be skipped, the compiler would keep the sums twice.
+                            loop {
+                                let factors = panel.cast::<[$vector; VECTORS]>().read_unaligned();
+                                unrolled!(r < ROWS => {
+                                    let word = words.wrapping_add(r.wrapping_mul(pitch));
+                                    let word = $splat(word.cast::<f32>().read_unaligned());
+                                    unrolled!(v < VECTORS => {
+                                        tile[r][v] = $multiply_add(tile[r][v], factors[v], word);
+                                    }; 0 1 2 3);
+                                });
+                                words = words.wrapping_add(step_pitch);
+                                panel = panel.wrapping_add(right.words.pitch());
+                                steps -= 1;
+                                if steps == 0 {
+                                    break;
+                                }
+                            }
+                        }
+                        if let Some(addend) = addend {
+                            unrolled!(r < ROWS => {
+                                let old = address(addend, row + r, col).cast::<[$vector; VECTORS]>().read_unaligned();
+                                unrolled!(v < VECTORS => tile[r][v] = $add(tile[r][v], old[v]); 0 1 2 3);
+                            });
+                        }
+                        match output.dtype() {
+                            $(DType::Bf16 => unrolled!(r < ROWS => unrolled!(v < VECTORS => {
+                                let to = address(output, row + r, col + width * v);
+                                to.cast::<[u16; LINE]>().write_unaligned($narrow(tile[r][v]));
+                            }; 0 1 2 3)),)?
+                            _ => unrolled!(r < ROWS => {
+                                address(output, row + r, col).cast::<[$vector; VECTORS]>().write_unaligned(tile[r]);
+                            }),
+                        }
                     }
-                    unrolled!(r < ROWS => line(r).write_unaligned(tile[r]));
+                    col += VECTORS * width;
+                    if col == cols.end {
+                        (row, col) = (row + ROWS, cols.start);
+                    }
                 }
             }
 
@@ -202,35 +252,40 @@ macro_rules! lanes {
                     });
                 }
                 black_box([a, b]);
-                4 * Self::WIDTH * PAIRS * rounds
+                size_of::<$vector>() * PAIRS * rounds
             }
         }
     };
 }
 
-/// Covers a block of the sums with tiles of 6 rows, and smaller ones at the end.
+/// Covers a block of the output with tiles of 6 rows, and smaller ones at the end.
 ///
 /// # Safety
-/// The processor has the instructions, and the block lies within the sums and is made of whole tiles
+/// The processor has the instructions, and the block lies within the output and is made of whole tiles
 /// across.
 unsafe fn cover<L: Lanes, const VECTORS: usize>(
     operands: &Operands<'_>,
     rows: Range<usize>,
     cols: Range<usize>,
 ) {
-    let mut row = rows.start;
-    while row < rows.end {
-        let (height, tile): (_, unsafe fn(&Operands<'_>, usize, usize)) = match rows.end - row {
-            1 => (1, L::tile::<1, VECTORS>),
-            2 | 3 => (2, L::tile::<2, VECTORS>),
-            4 | 5 | 8 => (4, L::tile::<4, VECTORS>),
-            _ => (6, L::tile::<6, VECTORS>),
-        };
-        for col in cols.clone().step_by(VECTORS * L::WIDTH) {
-            // SAFETY: the tile lies within the block.
-            unsafe { tile(operands, row, col) };
+    // Two tiles of 4 rows keep the multipliers busier than one of 6 and one of 2.
+    let spare = if rows.len() % 6 == 2 && rows.len() > 2 { 8 } else { rows.len() % 6 };
+    let fours = rows.end - spare;
+    let (twos, ones) = (rows.end - spare % 4, rows.end - spare % 2);
+    // SAFETY: each run of rows lies within the block and is made of whole tiles.
+    unsafe {
+        if rows.start < fours {
+            L::tiles::<6, VECTORS>(operands, rows.start..fours, cols.clone());
         }
-        row += height;
+        if fours < twos {
+            L::tiles::<4, VECTORS>(operands, fours..twos, cols.clone());
+        }
+        if twos < ones {
+            L::tiles::<2, VECTORS>(operands, twos..ones, cols.clone());
+        }
+        if ones < rows.end {
+            L::tiles::<1, VECTORS>(operands, ones..rows.end, cols);
+        }
     }
 }
 
@@ -291,7 +346,8 @@ mod x86 {
         __m512,
         _mm512_set1_ps,
         _mm512_add_ps,
-        dot
+        dot,
+        |sums| transmute::<__m256bh, [u16; LINE]>(_mm512_cvtneps_pbh(sums))
     );
 
     #[inline]
@@ -302,15 +358,15 @@ mod x86 {
         _mm512_dpbf16_ps(sum, a, b)
     }
 
-    /// Covers the sums using 32 registers: tiles of 6 by 4 vectors, or taller where the panel is
+    /// Covers the output using 32 registers: tiles of 6 by 4 vectors, or taller where the panel is
     /// narrow, since 12 independent sums are needed to keep the multipliers busy.
     ///
     /// # Safety
     /// The processor has the instructions.
     pub unsafe fn cover_wide<L: Lanes>(operands: &Operands<'_>) {
-        let (rows, cols) = operands.sums.shape();
+        let (rows, cols) = operands.output.shape();
         let edge = cols / (4 * LINE) * (4 * LINE);
-        // SAFETY: each block lies within the sums and is made of whole tiles across.
+        // SAFETY: each block lies within the output and is made of whole tiles across.
         unsafe {
             if edge > 0 {
                 cover::<L, 4>(operands, 0..rows, 0..edge);
@@ -318,7 +374,7 @@ mod x86 {
             match (cols - edge) / LINE {
                 0 => {}
                 1 => {
-                    (0..rows / 12).for_each(|index| L::tile::<12, 1>(operands, 12 * index, edge));
+                    L::tiles::<12, 1>(operands, 0..rows / 12 * 12, edge..cols);
                     cover::<L, 1>(operands, rows / 12 * 12..rows, edge..cols);
                 }
                 2 => cover::<L, 2>(operands, 0..rows, edge..cols),
