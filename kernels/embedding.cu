@@ -30,3 +30,17 @@ KERNEL(32) scatter_add(View x, const u32* rows, View table, u32 table_rows, int 
         }
     }
 }
+
+// A chain only ever leads to later rows, so even corrupt links come to an end.
+KERNEL(256) sum_rows(View x, u32 x_rows, const u32* firsts, const u32* nexts, View y, i64 cols) {
+    Cell<4> cell(cols);
+    if (!cell.count) return;
+    Floats<4> sum = {};
+    ROLLED for (u32 row = firsts[cell.row]; row < x_rows;) {
+        Floats<4> term = load<4>(x, row, cell.col, cell.count);
+        UNROLL for (int i = 0; i < 4; i++) sum[i] += term[i];
+        u32 next = nexts ? nexts[row] : 0;
+        row = next > row ? next : x_rows;
+    }
+    store(y, cell.row, cell.col, cell.count, sum);
+}

@@ -89,6 +89,11 @@ impl Operands {
                 all.reads.extend([shaped(x, x.shape(), F32)?, packed(rows, (x.rows, 1), U32)?]);
                 all.writes.push(shaped(table, (table.rows, x.cols), F32)?);
             }
+            Op::SumRows(SumRows { x, firsts, nexts, y }) => {
+                all.reads.extend([float(x, x.shape())?, packed(firsts, (y.rows, 1), U32)?]);
+                all.reads.extend(nexts.map(|nexts| packed(nexts, (x.rows, 1), U32)).transpose()?);
+                all.writes.push(float(y, (y.rows, x.cols))?);
+            }
             Op::Quantize { x, codes, maxima } => {
                 all.reads.push(float(x, (1, x.cols))?);
                 all.writes.push(shaped(codes, (1, x.cols.div_ceil(2)), U8)?);

@@ -40,6 +40,7 @@ pub enum Op<'a> {
         rows: Matrix,
         table: Matrix,
     },
+    SumRows(SumRows),
     /// Codes and `F32` absolute maxima of a float vector, by [`nf4::BLOCK`](super::nf4::BLOCK): the
     /// level nearest `x / max`, the lower on a tie; 7 for a block of zeros and as padding.
     Quantize {
@@ -126,6 +127,7 @@ impl Op<'_> {
             Self::Convert { .. } => "convert",
             Self::Gather { .. } => "gather",
             Self::ScatterAdd { .. } => "scatter-add",
+            Self::SumRows(_) => "sum of rows",
             Self::Quantize { .. } => "quantize",
             Self::Dequantize { .. } => "dequantize",
             Self::Norm { .. } => "norm",
@@ -145,6 +147,29 @@ impl Op<'_> {
             Self::SumSquares { .. } => "sum of squares",
             Self::AdamW(_) => "AdamW",
         }
+    }
+}
+
+/// Ends a chain of rows.
+pub const NO_ROW: u32 = u32::MAX;
+
+/// `y[t] = x[firsts[t]] + x[nexts[firsts[t]]] + …` in that order, between any float types. A chain
+/// ends at a row that is outside `x` or not later than the one before, and may be empty.
+#[derive(Clone, Copy, Debug)]
+pub struct SumRows {
+    pub x: Matrix,
+    /// Contiguous `U32`, one for each row of `y`.
+    pub firsts: Matrix,
+    /// Contiguous `U32`, one for each row of `x`. Without it, no chain has a second row.
+    pub nexts: Option<Matrix>,
+    pub y: Matrix,
+}
+
+impl SumRows {
+    /// The rows of `x` in the chain that starts at `first`. `nexts` is empty if there are none.
+    pub fn chain(&self, first: u32, nexts: &[u32]) -> impl Iterator<Item = usize> {
+        let next = |&row: &usize| nexts.get(row).map(|&next| next as usize).filter(|&it| it > row);
+        std::iter::successors(Some(first as usize), next).take_while(|&row| row < self.x.rows)
     }
 }
 

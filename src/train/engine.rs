@@ -116,7 +116,8 @@ impl Engine {
     }
 
     pub fn pack(&self, items: &[Item<'_>]) -> Work {
-        Work::pack(&self.model.architecture, items, self.micro_batch_tokens, self.seat)
+        let has_dropout = self.dropout_rate > 0.0;
+        Work::pack(&self.model.architecture, items, self.micro_batch_tokens, self.seat, has_dropout)
     }
 
     /// The useful arithmetic of training on this rank's share of `work`.

@@ -42,6 +42,7 @@ impl Work {
         items: &[Item<'_>],
         most_tokens: usize,
         seat: Seat,
+        has_dropout: bool,
     ) -> Self {
         let sizes: Vec<usize> = items.iter().map(|item| item.example.tokens()).collect();
         let own = deal(&sizes, seat.ranks).swap_remove(seat.rank);
@@ -51,11 +52,11 @@ impl Work {
             for member in members.into_iter().map(|place| own[place]) {
                 let item = items[member];
                 for (side, sequence) in item.example.sequences().enumerate() {
-                    batch.push(architecture, sequence, item.dropout_key);
+                    batch.push(architecture, sequence, item.dropout_key.filter(|_| has_dropout));
                     owners.push((member, side));
                 }
             }
-            MicroBatch { batch, owners }
+            MicroBatch { batch: batch.sharing_openings(), owners }
         };
         let blank = |item: &Item<'_>| {
             let sequences = || item.example.sequences();

@@ -5,8 +5,9 @@ use anyhow::{Result, bail};
 use super::Engine;
 use super::memory::Memory;
 use super::team::TASK_ELEMENTS;
-use super::view::View;
-use crate::backend::Matrix;
+use super::view::{Arena, View};
+use crate::backend::op::SumRows;
+use crate::backend::{DType, Matrix};
 
 /// The columns that one task scatters. Tasks take columns because rows may repeat.
 const SCATTER_COLS: usize = 128;
@@ -56,6 +57,30 @@ pub fn scatter_add(
         let (x, table) = (x.slice_cols(cols.clone()), table.slice_cols(cols));
         for (row, &index) in indices.iter().enumerate() {
             simd.add(x.row(row), table.row(index as usize));
+        }
+    })
+}
+
+pub fn sum_rows(engine: &mut Engine, memory: &Memory, op: SumRows) -> Result<()> {
+    let (simd, x, y) = (engine.simd.exact(), memory.view(op.x), memory.view(op.y));
+    let firsts = memory.view(op.firsts).elements::<u32>();
+    let nexts = op.nexts.map_or(&[][..], |nexts| memory.view(nexts).elements());
+    engine.team.rows(y.shape(), Arena::words(&[y.cols(); 2]), &|mut arena, rows| {
+        let [sum, term] = [(); 2].map(|()| arena.matrix(1, y.cols(), DType::F32));
+        for row in rows {
+            let mut chain = op.chain(firsts[row], nexts).map(|from| x.row(from)).peekable();
+            match chain.next() {
+                None => y.row(row).clear(),
+                Some(only) if chain.peek().is_none() => simd.convert(only, y.row(row)),
+                Some(first) => {
+                    simd.convert(first, sum);
+                    for next in chain {
+                        simd.convert(next, term);
+                        simd.add(term, sum);
+                    }
+                    simd.convert(sum, y.row(row));
+                }
+            }
         }
     })
 }

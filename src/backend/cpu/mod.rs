@@ -182,6 +182,7 @@ impl Backend for Cpu {
             Op::ScatterAdd { x, rows, table } => {
                 copy::scatter_add(engine, memory, [x, rows, table])
             }
+            Op::SumRows(op) => copy::sum_rows(engine, memory, op),
             Op::Quantize { x, codes, maxima } => {
                 quantize::quantize(engine, memory, [x, codes, maxima])
             }

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use candle_core::{Device::Cpu, Tensor};
 
+use crate::backend::op::SumRows;
 use crate::backend::{BufferId, Matrix};
 
 #[derive(Default)]
@@ -63,6 +64,16 @@ impl Memory {
     /// `table[rows[t]]` for each `t`.
     pub fn load_rows(&self, table: Matrix, rows: Matrix) -> Result<Tensor> {
         Ok(self.load(table)?.index_select(&self.load_indices(rows)?, 0)?)
+    }
+
+    pub fn sum_rows(&self, op: SumRows) -> Result<Tensor> {
+        let (x, nexts) = (self.load(op.x)?, op.nexts.map_or(Vec::new(), |it| self.integers(it)));
+        let sum = |first| {
+            let zeros = x.get(0)?.zeros_like()?;
+            op.chain(first, &nexts).try_fold(zeros, |sum, row| sum + x.get(row)?)
+        };
+        let sums: Result<Vec<_>, _> = self.integers(op.firsts).into_iter().map(sum).collect();
+        Ok(Tensor::stack(&sums?, 0)?)
     }
 
     /// Rounds to the view's type.

@@ -76,6 +76,7 @@ impl Backend for Reference {
                 let rows = memory.load_indices(rows)?;
                 memory.store(table, &memory.load(table)?.index_add(&rows, &memory.load(x)?, 0)?)
             }
+            Op::SumRows(op) => memory.store(op.y, &memory.sum_rows(op)?),
             Op::Quantize { x, codes, maxima } => quantize::quantize(memory, x, codes, maxima),
             Op::Dequantize { weight, y } => memory.store(y, &quantize::dequantize(memory, weight)?),
             Op::Norm { norm, x, y, skip } => norm::forward(memory, norm, x, y, skip),

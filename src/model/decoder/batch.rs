@@ -1,13 +1,15 @@
 //! Sequences laid end to end, with no padding: the host's side of one pass.
 
+use super::sharing::Sharing;
 use crate::backend::mix;
 use crate::backend::op::NO_TARGET;
 use crate::model::{Architecture, Positions, Sequence};
 
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
+    /// For each row. Every token has a row of its own unless there is `sharing`.
     pub(super) ids: Vec<u32>,
-    /// For each token, its position on each axis.
+    /// For each row, its position on each axis.
     pub(super) positions: Vec<u32>,
     /// Empty when dropout is off.
     pub(super) row_keys: Vec<u32>,
@@ -18,6 +20,7 @@ pub struct Batch {
     pub(super) targets: Vec<u32>,
     /// Where each sequence's scored rows end.
     scored_ends: Vec<usize>,
+    pub(super) sharing: Option<Sharing>,
 }
 
 impl Batch {
@@ -47,6 +50,23 @@ impl Batch {
         self.scored_ends.push(self.targets.len());
     }
 
+    /// Completes the batch by giving common openings one set of rows, where their activations are
+    /// the same: not under dropout, nor where a token sees later ones.
+    pub fn sharing_openings(mut self) -> Self {
+        if self.row_keys.is_empty() && self.spans.iter().all(|&(_, prefix)| prefix == 0) {
+            self.sharing = Sharing::find(&self.ids, self.spans.iter().map(|&(len, _)| len));
+        }
+        if let Some(Sharing { rows, firsts, .. }) = &self.sharing {
+            let axes = self.positions.len() / self.ids.len();
+            let tokens = || firsts.iter().map(|&token| token as usize);
+            self.positions =
+                tokens().flat_map(|at| &self.positions[at * axes..][..axes]).copied().collect();
+            self.ids = tokens().map(|at| self.ids[at]).collect();
+            self.scored_rows.iter_mut().for_each(|row| *row = rows[*row as usize]);
+        }
+        self
+    }
+
     /// Returns how many leading tokens see one another.
     fn push_positions(&mut self, positions: &Positions, ids: &[u32]) -> usize {
         let all = 0..ids.len() as u32;
@@ -67,6 +87,11 @@ impl Batch {
     }
 
     pub fn tokens(&self) -> usize {
+        self.spans.iter().map(|&(len, _)| len).sum()
+    }
+
+    /// What the layers work on, attention aside.
+    pub fn rows(&self) -> usize {
         self.ids.len()
     }
 

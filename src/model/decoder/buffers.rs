@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::sharing::Maps;
 use super::tokens::HeadTokens;
 use crate::backend::op::{Linear, Pairing, Projection, Spans, saved_cols};
 use crate::backend::{DType, Device, Matrix, Purpose};
@@ -70,6 +71,7 @@ pub(super) struct Inputs {
     pub positions: Matrix,
     pub row_keys: Matrix,
     pub spans: Spans,
+    pub sharing: Maps,
     pub scored_rows: Matrix,
     pub targets: Matrix,
     pub weights: Matrix,
@@ -102,6 +104,7 @@ impl Buffers {
         };
         let (rotary, slopes) = position_tables(device, &model.architecture, capacity)?;
         let spans = Spans::allocate(device, tokens)?;
+        let sharing = Maps::allocate(device, tokens)?;
         let head_tokens = HeadTokens::allocate(device, model, tokens)?;
         let mut rows = |cols, dtype| device.allocate(Purpose::Activations, tokens, cols, dtype);
         let axes = 1 + matches!(model.architecture.positions, Positions::TwoAxes { .. }) as usize;
@@ -110,6 +113,7 @@ impl Buffers {
             positions: rows(axes, DType::U32)?,
             row_keys: rows(1, DType::U32)?,
             spans,
+            sharing,
             scored_rows: rows(1, DType::U32)?,
             targets: rows(1, DType::U32)?,
             weights: rows(1, DType::F32)?,
@@ -134,7 +138,7 @@ impl Buffers {
             normed: rows(hidden + rooms[0].max(rooms[2]), compute)?.slice_cols(0..hidden),
             wide: [
                 rows((mlp_width + rooms[3]).max(heads.width()), compute)?,
-                rows(widest_input, compute)?,
+                rows(widest_input.max(query_width + rooms[1]), compute)?,
             ],
         };
         let cached_layers = if capacity.passes == Passes::Generation { layers } else { 0 };

@@ -5,9 +5,10 @@ use crate::backend::op::{Projection, Weight};
 use crate::backend::{Extents, LinearShape};
 use crate::model::Model;
 
-/// Counts the FLOPs that training cannot avoid: no recomputation, and the head on scored rows only.
+/// Counts the FLOPs that training cannot avoid: no recomputation, the head on scored rows only, and
+/// the linears once for a shared opening.
 pub struct FlopCounter {
-    per_token: f64,
+    per_row: f64,
     per_scored_row: f64,
     /// For one query and one key in one layer.
     per_pair: f64,
@@ -33,7 +34,7 @@ impl FlopCounter {
         };
         let (head, heads) = (model.weights.head, model.architecture.heads);
         Self {
-            per_token: all_parts(model).map(per_part).sum(),
+            per_row: all_parts(model).map(per_part).sum(),
             per_scored_row: per_weight(head.gradient.is_some()) * head.value.elements() as f64,
             per_pair: 2.0 * per_weight(true) * (heads.heads * heads.size) as f64,
             windows: model.architecture.windows.clone(),
@@ -47,7 +48,7 @@ impl FlopCounter {
         };
         let in_all_layers =
             |len| self.windows.iter().map(|&window| pairs(len, window)).sum::<f64>();
-        self.per_token * batch.tokens() as f64
+        self.per_row * batch.rows() as f64
             + self.per_scored_row * batch.scored() as f64
             + self.per_pair * batch.spans.iter().map(|&(len, _)| in_all_layers(len)).sum::<f64>()
     }

@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::buffers::{Buffers, Saved};
 use super::dora::DoraLinear;
+use super::sharing::Maps;
 use crate::backend::op::{
     Attention, Linear, Norm, NormBackward, Projection, Rotary, Skip, saved_cols,
 };
@@ -20,7 +21,8 @@ pub(super) struct LayerPass<'a> {
     pub index: usize,
     pub buffers: &'a Buffers,
     pub saved: Saved,
-    pub tokens: usize,
+    pub rows: usize,
+    pub sharing: Option<Maps>,
     /// Earlier tokens, whose keys and values are in the cache.
     pub cached: usize,
     pub dropout_rate: f32,
@@ -45,7 +47,10 @@ impl LayerPass<'_> {
     ) -> Result<()> {
         let (normed, middle, mlp_hidden) = (self.normed(), self.middle(), self.mlp_hidden());
         let attention = self.attention();
-        let qkv = attention.qkv.slice_rows(self.cached..self.cached + self.tokens);
+        let qkv = match self.sharing {
+            Some(_) => self.wide(0, attention.qkv.cols),
+            None => attention.qkv.slice_rows(self.cached..self.cached + self.rows),
+        };
 
         let residual = self.enter(device, self.weights.attention_norm, input, Some(middle))?;
         self.linear(device, Site::Qkv, normed, Some(qkv), None)?;
@@ -54,8 +59,12 @@ impl LayerPass<'_> {
             device.run(Op::Norm { norm, x: raw, y: heads, skip: None })?;
         }
         self.rotate(device, qkv, false)?;
+        if let Some(sharing) = self.sharing {
+            device.run(sharing.spread(qkv, attention.qkv))?;
+        }
         device.run(Op::Attention { attention, cached: self.cached })?;
-        self.linear(device, Site::AttentionOutput, attention.out, Some(middle), Some(residual))?;
+        let attended = self.attended(device)?;
+        self.linear(device, Site::AttentionOutput, attended, Some(middle), Some(residual))?;
 
         let residual = self.enter(device, self.weights.mlp_norm, middle, output)?;
         self.linear(device, Site::MlpInput, normed, Some(mlp_hidden), None)?;
@@ -69,15 +78,13 @@ impl LayerPass<'_> {
     /// Turns the stream's gradient at this layer's output into that at its `input`. With
     /// `to_input` false, it stops as soon as this layer's own gradients are complete.
     pub fn backward(&self, device: &mut Device, input: Matrix, to_input: bool) -> Result<()> {
-        let (scratch, attention) = (&self.buffers.scratch, self.attention());
-        let d_stream = scratch.d_stream_copy.unwrap_or(scratch.d_stream).top(self.tokens);
+        let scratch = &self.buffers.scratch;
+        let d_stream = scratch.d_stream_copy.unwrap_or(scratch.d_stream).top(self.rows);
 
         let mlp_hidden = self.mlp_output_backward(device, d_stream)?;
         self.leave(device, Site::MlpInput, self.weights.mlp_norm, self.middle(), mlp_hidden, true)?;
 
-        let (d_out, d_qkv) = (self.wide(1, attention.out.cols), self.wide(0, attention.qkv.cols));
-        self.linear_backward(device, Site::AttentionOutput, attention.out, d_stream, Some(d_out))?;
-        device.run(Op::AttentionBackward { attention, d_out, d_qkv })?;
+        let d_qkv = self.attention_backward(device, d_stream)?;
         self.rotate(device, d_qkv, true)?;
         for (norm, x, dy) in self.head_norms(d_qkv) {
             let backward = NormBackward { norm, x, dy, skip: Skip::None, dx: dy, dx_copy: None };
@@ -125,9 +132,36 @@ impl LayerPass<'_> {
             Residual::ScaledNorm(alpha) => Skip::Through(alpha),
         };
         let scratch = &self.buffers.scratch;
-        let dx = scratch.d_stream.top(self.tokens);
-        let dx_copy = scratch.d_stream_copy.map(|copy| copy.top(self.tokens));
+        let dx = scratch.d_stream.top(self.rows);
+        let dx_copy = scratch.d_stream_copy.map(|copy| copy.top(self.rows));
         device.run(Op::NormBackward(NormBackward { norm, x, dy, skip, dx, dx_copy }))
+    }
+
+    /// Attention's output, with a row for each of the pass's rows.
+    fn attended(&self, device: &mut Device) -> Result<Matrix> {
+        let out = self.attention().out;
+        let Some(sharing) = self.sharing else { return Ok(out) };
+        let rows =
+            self.wide(1, out.cols + self.room(Site::AttentionOutput)).slice_cols(0..out.cols);
+        device.run(sharing.pick(out, rows)).map(|()| rows)
+    }
+
+    /// Goes back through attention's output and attention, and returns the gradient before that.
+    fn attention_backward(&self, device: &mut Device, dy: Matrix) -> Result<Matrix> {
+        let (attention, attended) = (self.attention(), self.attended(device)?);
+        let like =
+            |which: usize, it: Matrix| self.buffers.scratch.wide[which].reshape(it.rows, it.cols);
+        let (d_out, d_qkv) = (like(1, attention.out), like(0, attention.qkv));
+        let d_attended = self.sharing.map_or(d_out, |_| like(0, attended));
+        self.linear_backward(device, Site::AttentionOutput, attended, dy, Some(d_attended))?;
+        if let Some(sharing) = self.sharing {
+            device.run(sharing.pick_backward(d_attended, d_out))?;
+        }
+        device.run(Op::AttentionBackward { attention, d_out, d_qkv })?;
+        let Some(sharing) = self.sharing else { return Ok(d_qkv) };
+        // Nothing reads the saved queries, keys and values any more.
+        let d_rows = attention.qkv.top(self.rows);
+        device.run(sharing.spread_backward(d_qkv, d_rows)).map(|()| d_rows)
     }
 
     /// Goes back through the MLP's output and its activation, and returns the gradient before that.
@@ -167,31 +201,32 @@ impl LayerPass<'_> {
     fn rotate(&self, device: &mut Device, qkv: Matrix, inverse: bool) -> Result<()> {
         let Some((pairing, table)) = self.buffers.rotary else { return Ok(()) };
         let (layout, positions) =
-            (self.architecture.heads, self.buffers.inputs.positions.top(self.tokens));
+            (self.architecture.heads, self.buffers.inputs.positions.top(self.rows));
         device.run(Op::Rotary(Rotary { qkv, layout, pairing, table, positions, inverse }))
     }
 
     /// Each per-head norm, with its saved input and its columns of `qkv`.
     fn head_norms(&self, qkv: Matrix) -> impl Iterator<Item = (Norm, Matrix, Matrix)> {
-        let (layout, tokens) = (self.architecture.heads, self.tokens);
+        let (layout, rows) = (self.architecture.heads, self.rows);
         let columns = [0..layout.key_col(0), layout.key_col(0)..layout.value_col(0)];
         let norms = self.weights.head_norms.into_iter().flatten().zip(columns);
         norms.filter_map(move |(norm, columns)| {
-            let raw = self.saved.raw_qk?.top(tokens).slice_cols(columns.clone());
+            let raw = self.saved.raw_qk?.top(rows).slice_cols(columns.clone());
             Some((norm, raw, qkv.slice_cols(columns)))
         })
     }
 
     fn attention(&self) -> Attention<'_> {
         let qkv = self.buffers.cache.get(self.index).unwrap_or(&self.saved.qkv);
+        let tokens = self.sharing.map_or(self.rows, Maps::tokens);
         Attention {
-            qkv: qkv.top(self.cached + self.tokens),
+            qkv: qkv.top(self.cached + tokens),
             layout: self.architecture.heads,
             spans: &self.buffers.inputs.spans,
             window: self.architecture.windows[self.index],
             slopes: self.buffers.slopes,
-            out: self.saved.attended.top(self.tokens),
-            log_sums: self.saved.log_sums.top(self.tokens),
+            out: self.saved.attended.top(tokens),
+            log_sums: self.saved.log_sums.top(tokens),
         }
     }
 
@@ -228,7 +263,7 @@ impl LayerPass<'_> {
     }
 
     fn with_dora<'a>(&'a self, site: Site, linear: Linear<'a>) -> Option<DoraLinear<'a>> {
-        let unscaled = self.saved.unscaled[site as usize]?.top(self.tokens);
+        let unscaled = self.saved.unscaled[site as usize]?.top(self.rows);
         let dora = super::dora_of(self.weights, site as usize)?;
         Some(DoraLinear { linear, dora, unscaled, spare: self.buffers.scratch.spare })
     }
@@ -236,7 +271,7 @@ impl LayerPass<'_> {
     /// A linear's parts with this pass's dropout, and the place for their activations.
     fn projections(&self, site: Site) -> (Vec<Projection>, Option<Matrix>) {
         let mut parts = super::linears(self.weights)[site as usize].to_vec();
-        let row_keys = self.buffers.inputs.row_keys.top(self.tokens);
+        let row_keys = self.buffers.inputs.row_keys.top(self.rows);
         for (number, part) in parts.iter_mut().enumerate() {
             if let Some(adapter) = part.adapter.as_mut().filter(|_| self.dropout_rate > 0.0) {
                 let module_key = mix(((self.index * 4 + site as usize) * 4 + number + 1) as u32);
@@ -245,7 +280,7 @@ impl LayerPass<'_> {
         }
         let cols = saved_cols(&parts);
         let saved = self.saved.ranks[site as usize].filter(|_| cols > 0);
-        (parts, saved.map(|saved| saved.reshape(self.tokens, cols)))
+        (parts, saved.map(|saved| saved.reshape(self.rows, cols)))
     }
 
     /// Whether a linear's backward pass needs its input: frozen weights alone do not.
@@ -255,7 +290,7 @@ impl LayerPass<'_> {
     }
 
     fn normed(&self) -> Matrix {
-        self.buffers.scratch.normed.top(self.tokens)
+        self.buffers.scratch.normed.top(self.rows)
     }
 
     fn activated(&self) -> Matrix {
@@ -268,14 +303,14 @@ impl LayerPass<'_> {
     }
 
     fn middle(&self) -> Matrix {
-        self.saved.middle.top(self.tokens)
+        self.saved.middle.top(self.rows)
     }
 
     fn mlp_hidden(&self) -> Matrix {
-        self.saved.mlp_hidden.top(self.tokens)
+        self.saved.mlp_hidden.top(self.rows)
     }
 
     fn wide(&self, which: usize, cols: usize) -> Matrix {
-        self.buffers.scratch.wide[which].reshape(self.tokens, cols)
+        self.buffers.scratch.wide[which].reshape(self.rows, cols)
     }
 }

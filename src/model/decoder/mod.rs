@@ -5,6 +5,7 @@ mod buffers;
 mod cost;
 mod dora;
 mod layer;
+mod sharing;
 mod tokens;
 
 use anyhow::{Result, ensure};
@@ -14,6 +15,7 @@ use buffers::Buffers;
 pub use buffers::{Capacity, Passes};
 pub use cost::{FlopCounter, extents};
 use layer::LayerPass;
+use sharing::Maps;
 
 use super::{Dora, Layer, Model, Sequence};
 use crate::backend::op::{CrossEntropy, Linear, NormBackward, Parameter, Projection, Skip, Weight};
@@ -53,7 +55,8 @@ pub struct Decoder {
 /// What is on the device.
 #[derive(Clone, Copy, Default)]
 struct Pass {
-    tokens: usize,
+    rows: usize,
+    sharing: Option<Maps>,
     cached: usize,
     scored: usize,
     dropout_rate: f32,
@@ -74,9 +77,8 @@ impl Decoder {
         dropout_rate: f32,
     ) -> Result<()> {
         let dropout_rate = if batch.row_keys.is_empty() { 0.0 } else { dropout_rate };
-        let pass = Pass { tokens: batch.tokens(), cached: 0, scored: batch.scored(), dropout_rate };
         self.trained_inputs = tokens::find_trained(model, &batch.ids);
-        self.run_layers(device, model, batch, pass)
+        self.run_layers(device, model, batch, 0, dropout_rate)
     }
 
     /// Writes each scored row's cross-entropy and largest logit to `losses`.
@@ -94,7 +96,7 @@ impl Decoder {
         losses: Matrix,
     ) -> Result<()> {
         ensure!(matches!(self.capacity.passes, Passes::Training { .. }), "no memory for gradients");
-        let (Buffers { inputs, scratch, .. }, Pass { tokens, scored, .. }) =
+        let (Buffers { inputs, scratch, .. }, Pass { rows, scored, .. }) =
             (&self.buffers, self.pass);
         let layers = model.architecture.layers;
         // The last stream has been gathered, so its memory is free.
@@ -109,7 +111,7 @@ impl Decoder {
             dx: d_picked,
             dx_copy: None,
         }))?;
-        let d_stream = scratch.d_stream.top(tokens);
+        let d_stream = scratch.d_stream.top(rows);
         device.run(Op::Zero(d_stream))?;
         device.run(Op::ScatterAdd {
             x: d_picked,
@@ -117,20 +119,20 @@ impl Decoder {
             table: d_stream,
         })?;
         if let Some(copy) = scratch.d_stream_copy {
-            device.run(Op::Convert { x: d_stream, y: copy.top(tokens) })?;
+            device.run(Op::Convert { x: d_stream, y: copy.top(rows) })?;
         }
 
         let embedding_gradient = model.weights.embedding.gradient;
         let to_embedding = embedding_gradient.is_some() || !self.trained_inputs.0.is_empty();
         for index in (0..layers).rev() {
-            let (layer, input) = (self.layer(model, index), self.buffers.stream(index).top(tokens));
+            let (layer, input) = (self.layer(model, index), self.buffers.stream(index).top(rows));
             if index < self.shared_slot_layers(model) {
                 layer.forward(device, input, None)?;
             }
             layer.backward(device, input, index > 0 || to_embedding)?;
         }
         if let Some(table) = embedding_gradient {
-            device.run(Op::ScatterAdd { x: d_stream, rows: inputs.ids.top(tokens), table })?;
+            device.run(Op::ScatterAdd { x: d_stream, rows: inputs.ids.top(rows), table })?;
         }
         self.embedding_token_gradients(device, model)
     }
@@ -153,12 +155,7 @@ impl Decoder {
         batch.push(&model.architecture, Sequence { ids, labels: &[] }, None);
         batch.scored_rows.extend((tokens - count) as u32..tokens as u32);
         batch.targets.resize(count, 0);
-        self.run_layers(
-            device,
-            model,
-            &batch,
-            Pass { tokens, cached, scored: count, dropout_rate: 0.0 },
-        )?;
+        self.run_layers(device, model, &batch, cached, 0.0)?;
 
         let head = Parameter::frozen(model.weights.head.value);
         let parts = [Projection { weight: Weight::Dense(head), bias: None, adapter: None }];
@@ -177,8 +174,7 @@ impl Decoder {
     ) -> Result<()> {
         let mut batch = Batch::default();
         batch.push(&model.architecture, Sequence { ids, labels: &[] }, None);
-        self.pass = Pass { tokens: ids.len(), ..Pass::default() };
-        self.upload(device, &batch)?;
+        self.upload(device, &batch, 0, 0.0)?;
         let [input, output] = [0, 1].map(|which| self.buffers.stream(which).top(ids.len()));
         device.upload(input, stream)?;
         self.layer(model, index).forward(device, input, Some(output))?;
@@ -190,19 +186,20 @@ impl Decoder {
         device: &mut Device,
         model: &Model,
         batch: &Batch,
-        pass: Pass,
+        cached: usize,
+        dropout_rate: f32,
     ) -> Result<()> {
         let Capacity { tokens: most, longest_sequence, .. } = self.capacity;
         let too_long = batch.spans.iter().any(|&(len, _)| len > longest_sequence);
-        ensure!(pass.tokens <= most && !too_long, "{} tokens exceed the plan", batch.tokens());
-        ensure!(pass.scored > 0, "no token of the batch has a label");
-        self.pass = pass;
-        self.upload(device, batch)?;
+        let fits = batch.tokens() - cached <= most && !too_long;
+        ensure!(fits, "{} tokens exceed the plan", batch.tokens());
+        ensure!(batch.scored() > 0, "no token of the batch has a label");
+        self.upload(device, batch, cached, dropout_rate)?;
 
-        let (Pass { tokens, scored, .. }, inputs) = (pass, &self.buffers.inputs);
-        let stream = |layer| self.buffers.stream(layer).top(tokens);
+        let (Pass { rows, scored, .. }, inputs) = (self.pass, &self.buffers.inputs);
+        let stream = |layer| self.buffers.stream(layer).top(rows);
         let table = model.weights.embedding.value;
-        device.run(Op::Gather { table, rows: inputs.ids.top(tokens), y: stream(0) })?;
+        device.run(Op::Gather { table, rows: inputs.ids.top(rows), y: stream(0) })?;
         let layers = model.architecture.layers;
         for index in 0..layers {
             self.layer(model, index).forward(device, stream(index), Some(stream(index + 1)))?;
@@ -216,8 +213,18 @@ impl Decoder {
         device.run(Op::Norm { norm: model.weights.final_norm, x, y, skip: None })
     }
 
-    fn upload(&mut self, device: &mut Device, batch: &Batch) -> Result<()> {
-        let (inputs, cached) = (&mut self.buffers.inputs, self.pass.cached);
+    fn upload(
+        &mut self,
+        device: &mut Device,
+        batch: &Batch,
+        cached: usize,
+        dropout_rate: f32,
+    ) -> Result<()> {
+        let inputs = &mut self.buffers.inputs;
+        let sharing =
+            batch.sharing.as_ref().map(|it| inputs.sharing.upload(device, it)).transpose()?;
+        let (rows, scored) = (batch.rows() - cached, batch.scored());
+        self.pass = Pass { rows, sharing, cached, scored, dropout_rate };
         inputs.spans.set(device, &batch.spans)?;
         let columns = [
             (inputs.ids, &batch.ids[cached..]),
@@ -271,7 +278,8 @@ impl Decoder {
             index,
             buffers: &self.buffers,
             saved: self.buffers.saved[index.saturating_sub(self.shared_slot_layers(model))],
-            tokens: self.pass.tokens,
+            rows: self.pass.rows,
+            sharing: self.pass.sharing,
             cached: self.pass.cached,
             dropout_rate: self.pass.dropout_rate,
         }

@@ -67,7 +67,7 @@ impl Decoder {
         device.upload(rows, positions)?;
         device.upload(table_rows, slots)?;
         device.run(Op::Gather {
-            table: buffers.scratch.d_stream.top(self.pass.tokens),
+            table: buffers.scratch.d_stream.top(self.pass.rows),
             rows,
             y: x,
         })?;

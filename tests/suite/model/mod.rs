@@ -7,5 +7,6 @@ mod generation;
 mod hub;
 mod merge;
 mod python;
+mod sharing;
 pub mod support;
 mod trained;

@@ -132,20 +132,35 @@ fn decoder(device: &mut Device, model: &Model, tokens: usize) -> Result<Decoder>
     Decoder::allocate(device, model, Capacity { tokens, longest_sequence: tokens, passes })
 }
 
+pub fn batch(model: &Model, records: &[Record], dropout_key: Option<u64>) -> Batch {
+    let mut batch = Batch::default();
+    for Record { input_ids: ids, labels } in records {
+        batch.push(&model.architecture, Sequence { ids, labels }, dropout_key);
+    }
+    batch
+}
+
 /// One forward and backward pass over all the records.
 pub fn step(device: &mut Device, model: &Model, records: &[Record]) -> Result<Step> {
-    let (mut batch, mut labelled) = (Batch::default(), 0);
-    for Record { input_ids: ids, labels } in records {
-        batch.push(&model.architecture, Sequence { ids, labels }, None);
-        labelled += Sequence { ids, labels }.targets().count();
-    }
+    step_on(device, model, records, &batch(model, records, None))
+}
+
+pub fn step_on(
+    device: &mut Device,
+    model: &Model,
+    records: &[Record],
+    batch: &Batch,
+) -> Result<Step> {
+    let targets =
+        |Record { input_ids: ids, labels }: &Record| Sequence { ids, labels }.targets().count();
+    let labelled: usize = records.iter().map(targets).sum();
     let mut decoder = decoder(device, model, batch.tokens())?;
     let losses = device.allocate(Purpose::Activations, batch.scored(), 2, DType::F32)?;
     let gradients = model.trainable.gradients.expect("the spec has gradients");
     let rows = vec![1.0 / labelled as f32; batch.scored()];
     let z = model.architecture.z_loss_weight / batch.scored() as f32;
     device.run(Op::Zero(gradients))?;
-    decoder.forward(device, model, &batch, 0.0)?;
+    decoder.forward(device, model, batch, 0.0)?;
     decoder.backward(device, model, LossWeights { rows: &rows, z }, losses)?;
     model.trainable.finish_gradients(device)?;
     let term = |row: &[f32]| f64::from(row[0]) / labelled as f64 + f64::from(z * row[1] * row[1]);

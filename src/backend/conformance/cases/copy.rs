@@ -7,6 +7,7 @@ use crate::backend::conformance::case::Case;
 use crate::backend::conformance::rig::Fill::{Input, Random, Unwritten, Values};
 use crate::backend::conformance::rig::Layout::Ragged;
 use crate::backend::conformance::tolerance::Tolerance::Exact;
+use crate::backend::op::{NO_ROW, SumRows};
 
 pub fn cases() -> Vec<Case> {
     let mut cases = vec![
@@ -28,6 +29,10 @@ pub fn cases() -> Vec<Case> {
         scatter_add(300, (41, 37)).twice(),
         scatter_add(5, (3, 1100)),
         scatter_past_the_end(),
+        sum_rows(7, (12, 64), true).typical(),
+        sum_rows(1, (1, 1), false),
+        sum_rows(90, (41, 37), true).laid_out(Ragged),
+        sum_rows(9, (5, 1100), false),
     ];
     cases.extend(COMPUTE_TYPES.map(convert_edges));
     cases
@@ -94,6 +99,21 @@ fn scatter_add(tokens: usize, shape: (usize, usize)) -> Case {
         let (rows, x) = (rig.integers(&rows, 1)?, rig.view((tokens, table.cols), F32, Input(1.0))?);
         rig.expect("the table", table, Exact);
         rig.run(Op::ScatterAdd { x, rows, table })
+    })
+}
+
+/// The links are random, so some lead back, and some out of `x`.
+fn sum_rows(rows: usize, shape: (usize, usize), chained: bool) -> Case {
+    Case::new("sum of rows", format!("{rows} rows from {shape:?}"), move |rig| {
+        let x = rig.view(shape, rig.dtype, Input(1.0))?;
+        let [mut firsts, mut nexts] = [rows, x.rows].map(|count| rig.indices(count, x.rows + 1));
+        (firsts[rows - 1], nexts[0]) = (NO_ROW, 1);
+        firsts[0] = 0;
+        let firsts = rig.integers(&firsts, 1)?;
+        let nexts = chained.then(|| rig.integers(&nexts, 1)).transpose()?;
+        let y = rig.view((rows, x.cols), rig.dtype, Unwritten)?;
+        rig.expect("y", y, Exact);
+        rig.run(Op::SumRows(SumRows { x, firsts, nexts, y }))
     })
 }
 

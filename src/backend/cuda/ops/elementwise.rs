@@ -7,7 +7,7 @@ use crate::backend::Matrix;
 use crate::backend::cuda::Cuda;
 use crate::backend::cuda::kernels::Grid;
 use crate::backend::cuda::view::{View, raw_or_absent};
-use crate::backend::op::{Activation, Pairing, Rotary};
+use crate::backend::op::{Activation, Pairing, Rotary, SumRows};
 
 impl Cuda {
     pub(super) fn zero(&mut self, x: Matrix) -> Result<()> {
@@ -40,6 +40,16 @@ impl Cuda {
             ("embedding", "scatter_add"),
             Grid { blocks: (x.rows, x.cols.div_ceil(1024)), ..Grid::new(1, 32) },
             &[&x.raw(), &rows.address, &table.raw(), &(table.rows as u32), &(x.cols as i32)],
+        )
+    }
+
+    pub(super) fn sum_rows(&mut self, op: SumRows) -> Result<()> {
+        let (x, firsts, y) = (self.view(op.x)?, self.view(op.firsts)?, self.view(op.y)?);
+        let nexts = self.optional(op.nexts)?.map_or(0, |nexts| nexts.address);
+        self.launch(
+            ("embedding", "sum_rows"),
+            Grid::cells(y.rows, y.cols, 4),
+            &[&x.raw(), &(x.rows as u32), &firsts.address, &nexts, &y.raw(), &y.cols],
         )
     }
 

@@ -27,6 +27,7 @@ impl Cuda {
             Op::Convert { x, y } => self.convert(Some(self.view(x)?), self.view(y)?),
             Op::Gather { table, rows, y } => self.gather(table, rows, y),
             Op::ScatterAdd { x, rows, table } => self.scatter_add(x, rows, table),
+            Op::SumRows(op) => self.sum_rows(op),
             Op::Quantize { x, codes, maxima } => self.quantize(x, codes, maxima),
             Op::Dequantize { weight, y } => self.dequantize(&[(weight, self.view(y)?)]),
             Op::Norm { norm, x, y, skip } => self.norm(norm, x, y, skip),

@@ -1,0 +1,79 @@
+//! Sharing the rows of common openings changes no loss and no gradient.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use trainer::backend::{DType, Device};
+use trainer::model::{Lora, Model, Spec, Trained};
+
+use super::support::*;
+
+/// The case's records, and relatives of the first: two that part from it early and late, a copy, and
+/// one that stops short.
+fn related(name: &str) -> Result<Vec<Record>> {
+    let (mut all, vocabulary) = (records(name)?, 50);
+    let (ids, labels) = (all[0].input_ids.clone(), all[0].labels.clone());
+    for common in [3, ids.len() - 2, ids.len()] {
+        let changed = |at: usize| if at < common { ids[at] } else { (ids[at] + 7) % vocabulary };
+        all.push(Record {
+            input_ids: (0..ids.len()).map(changed).collect(),
+            labels: labels.clone(),
+        });
+    }
+    let short = ids.len() - 1;
+    all.push(Record { input_ids: ids[..short].to_vec(), labels: labels[..short].to_vec() });
+    Ok(all)
+}
+
+fn compare(device: &mut Device, model: &Model, name: &str, tolerance: f64) -> Result<()> {
+    let records = related(name)?;
+    let shared = batch(model, &records, None).sharing_openings();
+    // ChatGLM-6B's prompt sees its own end, so equal openings have different activations.
+    ensure!((shared.rows() < shared.tokens()) == (name != "chatglm-6b"), "{} rows", shared.rows());
+    let (expected, found) =
+        (step(device, model, &records)?, step_on(device, model, &records, &shared)?);
+    ensure!((found.loss / expected.loss - 1.0).abs() < 1e-6, "the loss is {}", found.loss);
+    let error = relative_error(&found.gradients, &expected.gradients);
+    ensure!(error < tolerance, "the gradients are off by {error}");
+    device.clear()
+}
+
+#[test]
+fn in_every_family() -> Result<()> {
+    let device = &mut cpu();
+    for name in CASES {
+        let dora = Lora { dora: true, ..lora(&[]) };
+        for trained in [Trained::Adapter(lora(&[])), Trained::Adapter(dora), Trained::Everything] {
+            let model = load(device, &case(name), &spec(trained))?;
+            disturb(device, &model)?;
+            compare(device, &model, name, 1e-5).context(name)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn with_a_z_loss_that_scores_more_rows_than_the_layers_have() -> Result<()> {
+    let (device, folder) = (&mut cpu(), copy(&case("baichuan2-7b"))?);
+    patch(&folder.path().join("config.json"), json!({ "z_loss_weight": 0.01 }))?;
+    let model = load(device, folder.path(), &spec(Trained::Everything))?;
+    compare(device, &model, "baichuan2-7b", 1e-5)
+}
+
+#[test]
+fn in_bf16_on_the_simulator() -> Result<()> {
+    crate::support::on_gpu(|mut device| {
+        let spec = Spec { compute: DType::Bf16, storage: NF4, ..spec(Trained::Adapter(lora(&[]))) };
+        let model = load(&mut device, &case("qwen3"), &spec)?;
+        disturb(&mut device, &model)?;
+        // Gradients are added before they are rounded to bf16 in one, and after in the other.
+        compare(&mut device, &model, "qwen3", 2e-2)
+    })
+}
+
+#[test]
+fn nothing_is_shared_under_dropout() -> Result<()> {
+    let model = load(&mut cpu(), &case("llama2"), &spec(Trained::Adapter(lora(&[]))))?;
+    let batch = batch(&model, &related("llama2")?, Some(1)).sharing_openings();
+    assert_eq!(batch.rows(), batch.tokens());
+    Ok(())
+}
