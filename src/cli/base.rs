@@ -8,7 +8,7 @@ use crate::dist::Group;
 use crate::model::Storage;
 use crate::model::hub::{Access, Kind, Source};
 use crate::store::adapter::{Origin, SavedAdapter};
-use crate::train::setup;
+use crate::train;
 
 pub fn flags() -> [Arg; 2] {
     [
@@ -26,7 +26,7 @@ pub fn fetch(named: Option<&str>, adapter: Option<&SavedAdapter>) -> Result<(Str
         .or_else(|| adapter?.origin())
         .context("the adapter does not name its base model; give --model")?;
     let access = Access { revision, ..Access::default() };
-    let source = setup::fetch(&name_or_path, Kind::Model, &access, &Group::alone())
+    let source = train::fetch::fetch(&name_or_path, Kind::Model, &access, &Group::alone())
         .context("the base model cannot be had; --model can name it")?;
     Ok((name_or_path, source))
 }

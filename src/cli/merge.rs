@@ -20,7 +20,7 @@ use crate::store::durable::free_space;
 use crate::store::merge::{Difference, Merge};
 use crate::store::plain::{add_stop_tokens, copy_into};
 use crate::text::{Template, Tokenizer};
-use crate::train::setup::{fetch_weights, open_adapter};
+use crate::train::fetch::{fetch_weights, open_adapter};
 
 /// Rounding the weights to bf16 moves the logits by up to a few hundredths; a wrong merge, by far more.
 const MOST_RELATIVE_DIFFERENCE: f64 = 0.15;

@@ -12,8 +12,8 @@ use crate::args::Plan;
 use crate::backend::Device;
 use crate::dist::{self, Group, Place, Role};
 use crate::report::Reporter;
+use crate::train::engine::MemoryPlan;
 use crate::train::hardware::Hardware;
-use crate::train::memory::MemoryPlan;
 use crate::train::run::{self, Ending, Run};
 use crate::train::setup::Setup;
 

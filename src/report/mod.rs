@@ -15,7 +15,7 @@ mod transfer;
 
 pub use logs::TEXT as LOG_FILE;
 pub use news::{Status, StepReport};
-pub use reporter::Reporter;
+pub use reporter::{Reporter, STATE as STATE_FILE};
 pub use results::PREDICT as PREDICTION_FILE;
 pub use state::{Best, Event, EventKind, LogEntry, Mark, TrainerState};
 pub use transfer::Transfer;

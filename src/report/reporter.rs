@@ -17,7 +17,7 @@ use crate::args::{Plan, SAVED_FILE as ARGUMENTS};
 use crate::data::Tally;
 use crate::store::durable;
 
-const STATE: &str = "trainer_state.json";
+pub const STATE: &str = "trainer_state.json";
 
 /// Until `open`, it prints and writes no file. After it, an output that cannot be written costs one
 /// warning and never the run.

@@ -7,8 +7,7 @@ use anyhow::{Result, ensure};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::engine::{Engine, Job};
-use super::memory::MemoryPlan;
+use super::engine::{Engine, Job, MemoryPlan};
 use super::optimizer::{Update, clip_factor};
 use super::work::{Item, Work, dropout_key};
 use crate::args::{Objective, Plan};
@@ -36,7 +35,6 @@ pub fn job(plan: &Plan, architecture: Architecture, spec: Spec) -> Result<Job> {
         "bench times task_type sft and pretrain only"
     );
     let length = plan.data.max_seq_length;
-    ensure!(length >= 2, "max_seq_length must be at least 2");
     Ok(Job {
         architecture,
         spec,

@@ -1,8 +1,8 @@
 //! A model with all the memory to train it: turns packed examples into losses and gradients.
 
 use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
 
-use super::memory::MemoryPlan;
 use super::objective::Score;
 use super::optimizer::{Moments, Update};
 use super::shards::Shards;
@@ -30,6 +30,16 @@ pub struct Job {
     /// The longest prompt with its answer, if the job generates any.
     pub generated_tokens: Option<usize>,
     pub seat: Seat,
+}
+
+/// How a job trades speed for memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemoryPlan {
+    /// The most tokens in a pass, unless one example alone is longer.
+    pub micro_batch_tokens: usize,
+    pub recomputed_layers: usize,
+    /// Whether the optimizer state stays on the host.
+    pub paged: bool,
 }
 
 pub struct Engine {

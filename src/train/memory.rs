@@ -7,9 +7,8 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
-use serde::{Deserialize, Serialize};
 
-use super::engine::{Engine, Job};
+use super::engine::{Engine, Job, MemoryPlan};
 use super::hardware::Hardware;
 use crate::args::{self, OptimizerState, Recompute};
 use crate::backend::{Device, Matrix, Purpose};
@@ -19,15 +18,6 @@ use crate::model::Storage;
 const RECOMPUTE_COST: f64 = 0.38;
 /// Small beside a step, but enough that paging is chosen only when it saves something.
 const PAGING_COST: f64 = 0.03;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MemoryPlan {
-    /// The most tokens in a pass, unless one example alone is longer.
-    pub micro_batch_tokens: usize,
-    pub recomputed_layers: usize,
-    /// Whether the optimizer state stays on the host.
-    pub paged: bool,
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Forecast {

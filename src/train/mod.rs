@@ -1,7 +1,9 @@
 //! Training: `setup` checks and plans, `engine` computes, and `run` is the loop with its guard.
 
 pub mod bench;
+mod checksum;
 pub mod engine;
+pub mod fetch;
 pub mod guard;
 pub mod hardware;
 pub mod memory;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::engine::Job;
+use super::fetch::{fetch, fetch_weights, open_adapter};
 use super::hardware::Hardware;
 use super::memory::{Forecast, Planner};
 use super::schedule::Steps;
@@ -174,22 +175,6 @@ pub fn choose_spec(
     };
     let compute = hardware.compute_type(plan.precision);
     Spec { compute, storage, trained, vocabulary: None, gradients: plan.run.train }
-}
-
-pub fn fetch(name: &str, kind: Kind, access: &Access, group: &Group) -> Result<Source> {
-    let transfer = group.meter();
-    Source::open(name, kind, access, &mut |name, done, total| transfer.show(name, done, total))
-}
-
-pub fn fetch_weights(source: &mut Source, group: &Group) -> Result<()> {
-    let transfer = group.meter();
-    source.fetch_weights(&mut |name, done, total| transfer.show(name, done, total))
-}
-
-pub fn open_adapter(name: &str, access: &Access, group: &Group) -> Result<(SavedAdapter, PathBuf)> {
-    let mut source = fetch(name, Kind::Adapter, access, group)?;
-    fetch_weights(&mut source, group)?;
-    Ok((SavedAdapter::open(source.folder())?, source.folder().to_owned()))
 }
 
 fn choose_template(

@@ -19,8 +19,8 @@ use crate::model::{Architecture, Model, Spec, Storage, Trained};
 use crate::report::Transfer;
 use crate::store::adapter::SavedAdapter;
 use crate::text::{Defaults, Template, Tokenizer, inert};
+use crate::train::fetch::{fetch_weights, open_adapter};
 use crate::train::hardware::Hardware;
-use crate::train::setup::{fetch_weights, open_adapter};
 
 /// Without `--context`: the most, and the least that it is halved to where memory is short.
 const CONTEXTS: [usize; 2] = [4096, 256];

@@ -1,10 +1,13 @@
 //! All that a checkpoint needs, beside the tensors and the logs, to continue a run exactly.
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use crate::model::read_json;
+use crate::store::checkpoint::Checkpoint;
 use crate::store::run_folder::Identity;
+use crate::train::engine::MemoryPlan;
 use crate::train::guard::Guard;
-use crate::train::memory::MemoryPlan;
 use crate::train::scaler::Scaler;
 use crate::train::setup::Setup;
 
@@ -73,4 +76,11 @@ impl Progress {
     pub fn restarted(&self, setup: &Setup) -> Self {
         Self::new(setup, self.identity.clone(), self.memory)
     }
+}
+
+/// Verifies a checkpoint, and gives it with its progress.
+pub fn read(checkpoint: Checkpoint) -> Result<(Checkpoint, Progress)> {
+    checkpoint.verify()?;
+    let progress = read_json(&checkpoint.path.join(FILE))?;
+    Ok((checkpoint, progress))
 }

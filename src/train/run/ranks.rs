@@ -7,22 +7,21 @@ use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
 use super::Run;
-use super::watch::hash_views;
 use crate::args::Plan;
 use crate::dist::{Group, name_ranks};
+use crate::train::checksum::hash_views;
 use crate::train::hardware::Hardware;
 use crate::train::memory::Forecast;
 use crate::train::setup::Setup;
 
 /// Keys that may differ from machine to machine. Files count by their contents instead.
 const LOCAL_ENDINGS: [&str; 3] = ["_dir", "_file", "_path"];
-const LOCAL_KEYS: [&str; 8] = [
+const LOCAL_KEYS: [&str; 7] = [
     "nproc",
     "node_rank",
     "master_addr",
     "master_port",
     "max_memory",
-    "deepspeed",
     "resume_from_checkpoint",
     "disable_tqdm",
 ];

@@ -13,7 +13,7 @@ use crate::backend::{Collective, DType, Device, Matrix, Op};
 use crate::dist::Phase;
 use crate::model::checkpoint::Checkpoint as TensorFiles;
 use crate::model::{Model, TrainedTensor, read_json};
-use crate::report::{Best, EventKind, Status, TrainerState};
+use crate::report::{Best, EventKind, STATE_FILE, Status, TrainerState};
 use crate::store::adapter::{self, Origin};
 use crate::store::checkpoint::Checkpoint;
 use crate::store::durable::{free_space, write_json};
@@ -22,7 +22,6 @@ use crate::store::tensor_file::TensorWriter;
 use crate::train::setup::Setup;
 
 const TENSORS: &str = "optimizer.safetensors";
-const STATE: &str = "trainer_state.json";
 const BETWEEN_RETRIES: Duration = Duration::from_secs(30);
 
 impl Run<'_> {
@@ -78,7 +77,7 @@ impl Run<'_> {
         let step = self.progress.step;
         let path = Checkpoint::path_in(self.output_dir(), step);
         let wanted_health = self.group.lead(|| {
-            Ok(match Checkpoint::open(&path).and_then(super::start::read) {
+            Ok(match Checkpoint::open(&path).and_then(progress::read) {
                 Ok((_, earlier)) if earlier.rollbacks == self.progress.rollbacks => None,
                 // Just rolled back to this very checkpoint, whose weights were found healthy.
                 Ok((checkpoint, _)) => Some(checkpoint.is_healthy()),
@@ -130,7 +129,8 @@ impl Run<'_> {
             let all = Checkpoint::all_in(self.output_dir())?;
             let healthy =
                 all.iter().find(|it| it.is_healthy() && it.step() < checkpoint.step() && !healthy);
-            let then = healthy.and_then(|it| read_json::<TrainerState>(&it.path.join(STATE)).ok());
+            let then =
+                healthy.and_then(|it| read_json::<TrainerState>(&it.path.join(STATE_FILE)).ok());
             let bests =
                 [Some(&state), then.as_ref()].into_iter().flatten().filter_map(TrainerState::best);
             let spared: Vec<u64> = bests.map(|best| best.step).collect();
@@ -162,7 +162,7 @@ impl Run<'_> {
                 }
             }
             writer.finish()?;
-            write_json(&into.join(STATE), state)?;
+            write_json(&into.join(STATE_FILE), state)?;
             write_json(&into.join(progress::FILE), &self.progress)
         })
     }
@@ -195,7 +195,7 @@ impl Run<'_> {
             }
         }
         trainable.refresh(&mut self.device)?;
-        self.group.share(checkpoint.map(|it| read_json(&it.path.join(STATE))).transpose()?)
+        self.group.share(checkpoint.map(|it| read_json(&it.path.join(STATE_FILE))).transpose()?)
     }
 
     /// Writes the adapter or model into `output_dir`, or elsewhere rather than lose it.
@@ -254,7 +254,7 @@ impl Run<'_> {
 
     /// The checkpoint with its progress, if it is intact and belongs to this run.
     pub(super) fn of_this_run(&self, checkpoint: Checkpoint) -> Option<(Checkpoint, Progress)> {
-        let (checkpoint, earlier) = super::start::read(checkpoint).ok()?;
+        let (checkpoint, earlier) = progress::read(checkpoint).ok()?;
         self.progress
             .identity
             .difference(&earlier.identity)
@@ -273,8 +273,9 @@ impl Run<'_> {
         let tokenizer: u64 =
             tokenizer.filter_map(|file| Some(fs::metadata(file).ok()?.len())).sum();
         let weights = self.engine.model.trainable.count() as u64;
-        let result =
-            tokenizer + weights * if self.engine.model.spec.lora().is_some() { 4 } else { 2 };
+        let spec = &self.engine.model.spec;
+        let stored = if spec.lora().is_some() { DType::F32 } else { spec.compute };
+        let result = tokenizer + weights * stored.bytes() as u64;
         let checkpoint = result + 12 * weights;
         // Even a run that saves none of its own needs one when it is stopped.
         let saves = steps.occurrences(plan.saving.every).max(1);

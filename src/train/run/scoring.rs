@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 
 use super::Run;
+use super::watch::FORWARD_OVERFLOW;
 use crate::args::{DpoReference, Objective};
 use crate::backend::DType;
 use crate::data::Dataset;
@@ -46,10 +47,7 @@ impl Run<'_> {
         if finite || self.engine.model.spec.compute != DType::F16 {
             return Ok(scores);
         }
-        self.widen(
-            self.progress.step,
-            "The forward pass overflows in fp16, which no loss scale cures",
-        )?;
+        self.widen(self.progress.step, FORWARD_OVERFLOW)?;
         self.engine.score(&mut self.device, self.group, items)
     }
 
@@ -109,7 +107,7 @@ impl Run<'_> {
         if let Some(stopping) = settings.early_stopping {
             let stale = &mut self.progress.evaluations_without_gain;
             *stale = if gain > stopping.threshold { 0 } else { *stale + 1 };
-            if *stale >= stopping.patience.max(1) && step < self.setup.steps.total {
+            if *stale >= stopping.patience && step < self.setup.steps.total {
                 let message = format!(
                     "{} has not improved in {stale} evaluations, so the run ends here.",
                     settings.best_metric

@@ -18,8 +18,7 @@ use crate::model::read_json;
 use crate::report::{LOG_FILE, PREDICTION_FILE, Reporter, TrainerState};
 use crate::store::checkpoint::{Checkpoint, set_aside};
 use crate::store::run_folder::{Identity, RunFolder};
-use crate::train::engine::Engine;
-use crate::train::memory::MemoryPlan;
+use crate::train::engine::{Engine, MemoryPlan};
 use crate::train::setup::Setup;
 
 const TRAINING_DATA: &str = "the training data";
@@ -258,7 +257,8 @@ fn newly_named<'a>(
 fn read_named(path: &Path, identity: &Identity) -> Result<(Checkpoint, Progress)> {
     let cure = "to train on from its weights alone, give it as adapter_name_or_path instead";
     let unusable = || format!("cannot resume from {}; {cure}", path.display());
-    let (checkpoint, progress) = Checkpoint::open(path).and_then(read).with_context(unusable)?;
+    let (checkpoint, progress) =
+        Checkpoint::open(path).and_then(progress::read).with_context(unusable)?;
     if let Some(difference) = identity.difference(&progress.identity) {
         bail!("{} belongs to a different run: {difference}; {cure}", path.display());
     }
@@ -276,7 +276,7 @@ fn find_checkpoint(
         for path in Checkpoint::paths_in(folder.path())? {
             let opened = Checkpoint::open(&path);
             opened.iter().try_for_each(Checkpoint::check_version)?;
-            match opened.and_then(read) {
+            match opened.and_then(progress::read) {
                 Ok(found) if identity.difference(&found.1.identity).is_none() => {
                     return Ok(Some(found));
                 }
@@ -299,10 +299,4 @@ fn find_checkpoint(
             .map_or(String::new(), |difference| format!(": {difference}"))
     );
     Ok(None)
-}
-
-pub(super) fn read(checkpoint: Checkpoint) -> Result<(Checkpoint, Progress)> {
-    checkpoint.verify()?;
-    let progress = read_json(&checkpoint.path.join(progress::FILE))?;
-    Ok((checkpoint, progress))
 }

@@ -5,10 +5,11 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use super::Run;
-use super::watch::hash_views;
+use super::watch::FORWARD_OVERFLOW;
 use crate::backend::{DType, cpu};
 use crate::dist::Phase;
 use crate::report::{EventKind, StepReport};
+use crate::train::checksum::hash_views;
 use crate::train::guard::MAX_SKIPS_IN_A_ROW;
 use crate::train::objective::{Summary, summarize};
 use crate::train::optimizer::{Update, clip_factor};
@@ -149,7 +150,7 @@ impl Run<'_> {
                 return Ok(computed);
             }
             if !computed.summary.loss.is_finite() {
-                self.widen(step, "The forward pass overflows in fp16, which no loss scale cures")?;
+                self.widen(step, FORWARD_OVERFLOW)?;
             } else if !self.progress.scaler.lower(settings) {
                 self.widen(step, "The gradients overflow in fp16 even at the lowest loss scale")?;
             }

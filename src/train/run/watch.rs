@@ -1,19 +1,20 @@
 //! Acts on the guard's verdicts, and makes sure of the device.
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 use super::progress::Progress;
 use super::{Run, start};
 use crate::backend::conformance::Suite;
-use crate::backend::{DType, Device, Matrix};
 use crate::data::Example;
 use crate::dist::Phase;
 use crate::report::{EventKind, Mark};
 use crate::store::checkpoint::Checkpoint;
+use crate::train::checksum::hash_views;
 use crate::train::guard::{MAX_ROLLBACKS, Probe, Verdict, probe_examples, shorten_for_probe};
 use crate::train::objective::summarize;
 
 pub const STEPS_BETWEEN_DEVICE_CHECKS: u64 = 1000;
+pub const FORWARD_OVERFLOW: &str = "The forward pass overflows in fp16, which no loss scale cures";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Health {
@@ -217,29 +218,4 @@ fn condemn(device: &str) -> anyhow::Error {
         "{device} gives wrong answers, so the run was stopped. Test it with `trainer doctor`, and run \
          the same command on another device"
     )
-}
-
-/// Reads contiguous views back a piece at a time.
-pub fn hash_views(device: &mut Device, views: &[Matrix]) -> Result<blake3::Hash> {
-    const PIECE_BYTES: usize = 4 << 20;
-    let (mut hasher, mut piece) = (blake3::Hasher::new(), vec![0u8; PIECE_BYTES]);
-    for view in views {
-        let range = view.byte_range();
-        for offset in range.clone().step_by(PIECE_BYTES) {
-            let cols = PIECE_BYTES.min(range.end - offset);
-            let bytes = Matrix {
-                buffer: view.buffer,
-                offset,
-                rows: 1,
-                cols,
-                stride: cols,
-                dtype: DType::U8,
-            };
-            device
-                .download_into(bytes, &mut piece[..cols])
-                .context("cannot read the device's memory")?;
-            hasher.update(&piece[..cols]);
-        }
-    }
-    Ok(hasher.finalize())
 }

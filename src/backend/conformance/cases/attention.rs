@@ -59,6 +59,12 @@ pub fn cases() -> Vec<Case> {
         case("a window of 5", &[3, 70], grouped(4, 2, 16), window(5)),
         case("a window of 64", &[130], grouped(1, 1, 16), window(64)),
         case("a window of 70", &[300], grouped(1, 1, 8), window(70)),
+        case(
+            "an odd prefix and window",
+            &[139],
+            grouped(1, 1, 8),
+            Setup { prefixes: &[7], ..window(5) },
+        ),
         case("ALiBi", &[5, 130], grouped(3, 1, 16), ALIBI),
         case("prefixes", &[40, 70, 5], interleaved(2, 24), prefix(&[17, 70, 1])),
         case("a long prefix", &[2, 150], interleaved(1, 16), prefix(&[0, 131])),
