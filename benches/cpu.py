@@ -1,12 +1,13 @@
 #!/usr/bin/env python3
 """Runs the trainer and its peer (transformers, PEFT, bitsandbytes, TRL) in turn on this CPU.
 
-    python3 benches/cpu.py --data alpaca_en_demo.json       the first job, in a few minutes
+    python3 benches/cpu.py --data alpaca_en_demo.json       the first job, in ten minutes
     python3 benches/cpu.py --data alpaca_en_demo.json all   every job; needs 14 GB of disk
 
-Needs Linux and an otherwise idle machine. Both sides compute in bf16, recompute nothing, and take
-the same tokenised records in file order. The peer's rate leaves out its first step, and its set-ups
-are described in peer.py. "Of peak" counts the trainer's useful FLOPs per token for both sides.
+Needs Linux and an otherwise idle machine. Both sides compute in bf16, recompute nothing unless a
+row's flags say so, and take the same tokenised records in file order. The peer's rate leaves out
+its first step, and its set-ups are described in peer.py. "Of peak" counts the trainer's useful
+FLOPs per token for both sides.
 """
 
 import argparse
@@ -34,14 +35,27 @@ Results = dict[str, float]
 
 
 @dataclass(frozen=True)
+class Variant:
+    """What one run of the trainer has that the peer does not."""
+
+    flags: Words = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return " ".join(
+            ["trainer", *map(str, self.flags), *map("=".join, self.environment.items())]
+        )
+
+
+@dataclass(frozen=True)
 class Job:
     about: str
-    steps: int = 8
+    steps: int = 40
     batch: int = 4
     flags: Words = ("--lora_rank", 16, "--lora_dropout", 0)
     setups: Sequence[str] = ("padded", "packed", "single")
-    # The trainer runs once in each environment.
-    environments: Sequence[Mapping[str, str]] = field(default_factory=lambda: [{}])
+    # The last is the one that the peer is compared with.
+    variants: Sequence[Variant] = (Variant(),)
     # Random tokens in each record of a job on the large model; 0 for the small model and the data.
     tokens: int = 0
     # The large model's file format; without one, four layers of it are made in memory.
@@ -50,28 +64,41 @@ class Job:
 
 
 LARGE = Job("", steps=1, batch=1, setups=["single"])
+WHOLE = replace(
+    LARGE,
+    tokens=512,
+    variants=[Variant(["--gradient_checkpointing", "true", "--max_memory", "6GB"])],
+)
 JOBS = {
     "rank16": Job("QLoRA, rank 16, batch 4"),
-    "rank64": Job("rank 64, dropout 0.05", flags=["--lora_rank", 64, "--lora_dropout", 0.05]),
-    "avx2": Job("rank16 with AVX2 only", setups=[], environments=[{"TRAINER_CPU_ISA": "avx2"}]),
+    "rank64": Job(
+        "rank 64, dropout 0.05",
+        flags=["--lora_rank", 64, "--lora_dropout", 0.05],
+        setups=["packed", "single"],
+        variants=[Variant(["--lora_dropout", 0]), Variant()] * 2,
+    ),
+    "avx2": Job(
+        "rank16 with AVX2 only", setups=[], variants=[Variant([], {"TRAINER_CPU_ISA": "avx2"})]
+    ),
     "threads": Job(
         "rank16 on one thread and on two",
         setups=[],
-        environments=[{"TRAINER_THREADS": "1"}, {"TRAINER_THREADS": "2"}],
+        steps=12,
+        variants=[Variant([], {"TRAINER_THREADS": count}) for count in "1212"],
     ),
     "dpo": Job(
         "DPO with QLoRA; the rejected answer is the next record's",
-        steps=4,
-        setups=["padded", "single"],
+        steps=8,
+        setups=["single"],
         pairs=True,
     ),
-    "full": Job("every weight trained", flags=["--train_mode", "full"]),
+    "full": Job(
+        "every weight trained", steps=8, flags=["--train_mode", "full"], setups=["packed", "single"]
+    ),
     "wide": replace(LARGE, about="4 layers of the large model, 1024 tokens", tokens=1024, steps=4),
     "long": replace(LARGE, about="4 layers of the large model, 8192 tokens", tokens=8192),
-    "load": replace(
-        LARGE, about="the large model from safetensors", tokens=512, checkpoint="safetensors"
-    ),
-    "load-bin": replace(LARGE, about="the large model from .bin", tokens=512, checkpoint="bin"),
+    "load": replace(WHOLE, about="the large model from safetensors", checkpoint="safetensors"),
+    "load-bin": replace(WHOLE, about="the large model from .bin", checkpoint="bin"),
 }
 
 
@@ -204,20 +231,24 @@ def compare(job: Job, options: argparse.Namespace, scratch: Path) -> None:
     flags += ["--gradient_checkpointing", "false"]
     print("| | tokens/s | of peak | peak GB | s to first step | s in all | mean loss |")
     print("|---|--:|--:|--:|--:|--:|--:|")
-    for environment in job.environments:
-        ours = run_trainer(options.trainer, flags, environment)
-        print_row(" ".join(["trainer", *map("=".join, environment.items())]), ours, ours)
+    for variant in job.variants:
+        ours = run_trainer(options.trainer, [*flags, *variant.flags], variant.environment)
+        print_row(str(variant), ours, ours)
 
-    peers = {}
-    setups = [setup for setup in job.setups if not options.no_peer]
-    runs = [(setup, False) for setup in setups]
-    runs += [(setup, True) for setup in setups if options.compile and setup != "padded"]
-    for setup, compiled in runs:
+    peers: dict[str, Results] = {}
+
+    def rate_of(setup: str, compiled: bool = False) -> float:
         name = f"peer, {setup}{', compiled' * compiled}"
         peers[name] = run_peer(options, flags, setup, compiled)
         print_row(name, peers[name], ours)
         if peers[name]["num_input_tokens_seen"] != ours["num_input_tokens_seen"]:
             sys.exit(f"the two sides trained on different tokens:\n{ours}\n{peers[name]}")
+        return peers[name]["train_tokens_per_second"]
+
+    if job.setups and not options.no_peer:
+        fastest = max(job.setups, key=rate_of)
+        if options.compile:
+            rate_of(fastest, compiled=True)
 
     tokens, rate = ours["num_input_tokens_seen"], ours["train_tokens_per_second"]
     peak = ours["peak_flops_per_second"] / 1e9
@@ -249,7 +280,7 @@ def parse_options() -> argparse.Namespace:
     add("--large", type=Path, default=BENCHES / "llama-2-7b.json", help="the large model's config")
     add("--steps", type=int, help="replaces each job's own number")
     add("--tokens", type=int, help="replaces the length of the large model's records")
-    add("--compile", action="store_true", help="also try the peer under torch.compile")
+    add("--compile", action="store_true", help="also try the peer's best under torch.compile")
     add("--no-peer", action="store_true", help="run the trainer alone")
     add("--python", type=Path, help="an interpreter that has benches/requirements.txt")
     add("--trainer", type=Path, help="a binary to use in place of a fresh release build")

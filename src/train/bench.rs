@@ -93,10 +93,10 @@ fn random_work(engine: &Engine, plan: &Plan, job: &Job) -> Work {
     let mut random = ChaCha8Rng::seed_from_u64(plan.run.seed);
     let vocabulary = job.architecture.vocabulary as u32;
     let ids: Vec<u32> = (0..job.step_tokens).map(|_| random.random_range(0..vocabulary)).collect();
-    let item = |(index, ids)| Item {
+    let item = |ids| Item {
         example: Example::Single(Sequence { ids, labels: bytemuck::cast_slice(ids) }),
-        dropout_key: Some(dropout_key(plan.run.seed, 0, index)),
         reference: [0.0; 2],
     };
-    engine.pack(&ids.chunks(job.longest_sequence).enumerate().map(item).collect::<Vec<_>>())
+    let items: Vec<_> = ids.chunks(job.longest_sequence).map(item).collect();
+    engine.pack(&items, Some(dropout_key(plan.run.seed, 0)))
 }

@@ -125,9 +125,9 @@ impl Engine {
         })
     }
 
-    pub fn pack(&self, items: &[Item<'_>]) -> Work {
-        let has_dropout = self.dropout_rate > 0.0;
-        Work::pack(&self.model.architecture, items, self.micro_batch_tokens, self.seat, has_dropout)
+    /// Without a key, there is no dropout.
+    pub fn pack(&self, items: &[Item<'_>], dropout_key: Option<u64>) -> Work {
+        Work::pack(&self.model.architecture, items, self.micro_batch_tokens, self.seat, dropout_key)
     }
 
     /// The useful arithmetic of training on this rank's share of `work`.
@@ -142,7 +142,7 @@ impl Engine {
         group: &Group,
         items: &[Item<'_>],
     ) -> Result<Vec<Score>> {
-        let work = self.pack(items);
+        let work = self.pack(items, None);
         let mut launched = Launched::new(&work);
         for micro in &work.micro_batches {
             let losses = self.forward(device, &mut launched, micro)?;

@@ -10,15 +10,13 @@ use crate::model::decoder::Batch;
 #[derive(Clone, Copy, Debug)]
 pub struct Item<'a> {
     pub example: Example<'a>,
-    /// See [`dropout_key`]; `None` turns dropout off.
-    pub dropout_key: Option<u64>,
     /// DPO's reference cross-entropies.
     pub reference: [f64; 2],
 }
 
-/// Names an example's dropout masks by what it is and when it is trained, never by where.
-pub fn dropout_key(seed: u64, step: u64, example: usize) -> u64 {
-    let hash = blake3::hash([seed, step, example as u64].map(u64::to_le_bytes).as_flattened());
+/// What a step's dropout masks follow from, beside the tokens.
+pub fn dropout_key(seed: u64, step: u64) -> u64 {
+    let hash = blake3::hash([seed, step].map(u64::to_le_bytes).as_flattened());
     u64::from_le_bytes(std::array::from_fn(|at| hash.as_bytes()[at]))
 }
 
@@ -42,7 +40,7 @@ impl Work {
         items: &[Item<'_>],
         most_tokens: usize,
         seat: Seat,
-        has_dropout: bool,
+        dropout_key: Option<u64>,
     ) -> Self {
         let sizes: Vec<usize> = items.iter().map(|item| item.example.tokens()).collect();
         let own = deal(&sizes, seat.ranks).swap_remove(seat.rank);
@@ -50,9 +48,8 @@ impl Work {
         let pack = |members: Vec<usize>| {
             let (mut batch, mut owners) = (Batch::default(), Vec::new());
             for member in members.into_iter().map(|place| own[place]) {
-                let item = items[member];
-                for (side, sequence) in item.example.sequences().enumerate() {
-                    batch.push(architecture, sequence, item.dropout_key.filter(|_| has_dropout));
+                for (side, sequence) in items[member].example.sequences().enumerate() {
+                    batch.push(architecture, sequence, dropout_key);
                     owners.push((member, side));
                 }
             }

@@ -297,14 +297,34 @@ fn a_checkpoint_of_the_first_release_still_resumes() {
     let scratch = Scratch::new();
     std::os::unix::fs::symlink(fixture("models/llama3"), scratch.path("model")).unwrap();
     let flags = "--model_name_or_path model --max_steps 4 --lora_rank 1 --lora_target v_proj \
-                 --per_device_train_batch_size 2 --learning_rate 1e-2 --bf16 false";
+                 --per_device_train_batch_size 2 --learning_rate 1e-2 --bf16 false --save_steps 3";
     let mut resume = scratch.command("resumed", flags);
     resume.arg("--resume_from_checkpoint").arg(fixture("released/checkpoint-v1"));
     assert!(!expect_status(&mut resume, 0).contains("step 2/"));
     let [resumed, unbroken] = [scratch.path("resumed"), scratch.train("unbroken", flags)];
     assert_eq!(logged(&resumed, "step"), logged(&unbroken, "step"));
-    // The checkpoint was made on one processor, and others round differently.
-    let distance =
-        worst_distance(&tensors(&resumed.join(ADAPTER)), &tensors(&unbroken.join(ADAPTER)));
+    // Other examples would move a loss by tenths; the release's other dropout masks hardly do.
+    for (found, expected) in logged(&resumed, "loss").into_iter().zip(logged(&unbroken, "loss")) {
+        assert!((found - expected).abs() < 5e-3, "{found}, not {expected}");
+    }
+
+    // Whatever its gradient, step 3 is AdamW's third step from the stored state.
+    let [before, after] = [fixture("released/checkpoint-v1"), resumed.join("checkpoint-3")]
+        .map(|checkpoint| tensors(&checkpoint.join("optimizer.safetensors")));
+    let mut expected = after.clone();
+    for name in before.keys().filter_map(|name| name.strip_prefix("value.")) {
+        let [value, first, second] =
+            ["value", "exp_avg", "exp_avg_sq"].map(|it| format!("{it}.{name}"));
+        for (at, &moment) in after[&first].iter().enumerate() {
+            let gradient = (moment - 0.9 * before[&first][at]) / 0.1;
+            let square = 0.999 * before[&second][at] + 0.001 * gradient * gradient;
+            let root = (square / (1.0 - 0.999f32.powi(3))).sqrt();
+            let change = 5e-3 * moment / (1.0 - 0.9f32.powi(3)) / (root + 1e-8);
+            expected.get_mut(&second).unwrap()[at] = square;
+            expected.get_mut(&value).unwrap()[at] = before[&value][at] - change;
+        }
+    }
+    assert!(before.keys().eq(after.keys()));
+    let distance = worst_distance(&after, &expected);
     assert!(distance < 1e-4, "{distance}");
 }

@@ -24,7 +24,7 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// Appends a sequence. `dropout_key` decides its masks; give one for all sequences or for none.
+    /// Appends a sequence. `dropout_key` decides its masks; give all sequences the same.
     pub fn push(
         &mut self,
         architecture: &Architecture,
@@ -36,8 +36,7 @@ impl Batch {
         let prefix = self.push_positions(&architecture.positions, sequence.ids);
         self.spans.push((len, prefix));
         if let Some(key) = dropout_key {
-            let (high, low) = ((key >> 32) as u32, key as u32);
-            self.row_keys.extend((0..len as u32).map(|at| mix(mix(low.wrapping_add(at)) ^ high)));
+            self.row_keys.extend(row_keys(key, sequence.ids));
         }
         // Baichuan2's z-loss also covers the prompt.
         let every_row = architecture.z_loss_weight != 0.0;
@@ -51,17 +50,17 @@ impl Batch {
     }
 
     /// Completes the batch by giving common openings one set of rows, where their activations are
-    /// the same: not under dropout, nor where a token sees later ones.
+    /// the same: not where a token sees later ones.
     pub fn sharing_openings(mut self) -> Self {
-        if self.row_keys.is_empty() && self.spans.iter().all(|&(_, prefix)| prefix == 0) {
+        if self.spans.iter().all(|&(_, prefix)| prefix == 0) {
             self.sharing = Sharing::find(&self.ids, self.spans.iter().map(|&(len, _)| len));
         }
         if let Some(Sharing { rows, firsts, .. }) = &self.sharing {
-            let axes = self.positions.len() / self.ids.len();
-            let tokens = || firsts.iter().map(|&token| token as usize);
-            self.positions =
-                tokens().flat_map(|at| &self.positions[at * axes..][..axes]).copied().collect();
-            self.ids = tokens().map(|at| self.ids[at]).collect();
+            for values in [&mut self.ids, &mut self.positions, &mut self.row_keys] {
+                let each = values.len() / rows.len();
+                let of_token = |&token: &u32| &values[token as usize * each..][..each];
+                *values = firsts.iter().flat_map(of_token).copied().collect();
+            }
             self.scored_rows.iter_mut().for_each(|row| *row = rows[*row as usize]);
         }
         self
@@ -104,5 +103,32 @@ impl Batch {
     pub fn scored_ranges(&self) -> impl Iterator<Item = std::ops::Range<usize>> {
         let starts = [0].into_iter().chain(self.scored_ends.iter().copied());
         starts.zip(&self.scored_ends).map(|(start, &end)| start..end)
+    }
+}
+
+/// A token's key is a hash of all the tokens up to it. It is then the same wherever its example
+/// falls, and a common opening has one mask, so that it can be shared.
+pub fn row_keys(dropout_key: u64, ids: &[u32]) -> impl Iterator<Item = u32> {
+    // 64 bits of state, so that two sequences that have parted do not meet again by chance.
+    ids.iter().scan([dropout_key as u32, (dropout_key >> 32) as u32], |[low, high], &id| {
+        (*low, *high) = (*high, *low ^ mix(high.wrapping_add(mix(!id))));
+        Some(*high)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn keys_agree_only_along_a_common_opening_in_one_step() {
+        let keys = |step, ids: &[u32]| row_keys(step, ids).collect::<Vec<_>>();
+        let (zeros, mut other) = ([0; 1000], [0; 1000]);
+        other[10] = 1;
+        let all = [keys(0, &zeros), keys(0, &other), keys(1, &zeros), keys(1 << 32, &zeros)];
+        assert_eq!(all[0][..10], all[1][..10]);
+        assert_eq!(HashSet::<u32>::from_iter(all.concat()).len(), 4000 - 10);
     }
 }

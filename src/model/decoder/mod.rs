@@ -10,7 +10,7 @@ mod tokens;
 
 use anyhow::{Result, ensure};
 
-pub use batch::Batch;
+pub use batch::{Batch, row_keys};
 use buffers::Buffers;
 pub use buffers::{Capacity, Passes};
 pub use cost::{FlopCounter, extents};

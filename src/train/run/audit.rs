@@ -21,7 +21,7 @@ impl Run<'_> {
         // In file order, what lies ahead may be of another kind, which the run was not to improve.
         let examples =
             audit_examples(visited, if setup.plan.run.shuffle { unvisited } else { &[] });
-        let item = |&index: &usize| self.references.train.item(train, index, None);
+        let item = |&index: &usize| self.references.train.item(train, index);
         let items: Vec<_> = examples.iter().map(item).collect();
         let loss =
             |run: &mut Self| anyhow::Ok(summarize(setup.plan.objective, &run.score(&items)?).loss);

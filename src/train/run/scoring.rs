@@ -25,9 +25,9 @@ const EXAMPLES_AT_A_TIME: usize = 64;
 pub struct Reference(BTreeMap<usize, [f64; 2]>);
 
 impl Reference {
-    pub fn item<'a>(&self, set: &'a Dataset, index: usize, dropout_key: Option<u64>) -> Item<'a> {
+    pub fn item<'a>(&self, set: &'a Dataset, index: usize) -> Item<'a> {
         let reference = self.0.get(&index).copied().unwrap_or_default();
-        Item { example: set.example(index), dropout_key, reference }
+        Item { example: set.example(index), reference }
     }
 }
 
@@ -67,7 +67,7 @@ impl Run<'_> {
         set: &Dataset,
         reference: &Reference,
     ) -> Result<Vec<(String, f64)>> {
-        let items: Vec<_> = (0..set.len()).map(|index| reference.item(set, index, None)).collect();
+        let items: Vec<_> = (0..set.len()).map(|index| reference.item(set, index)).collect();
         let objective = self.setup.plan.objective;
         let summary = summarize(objective, &self.score_all("evaluating", &items)?);
         let perplexity = (!matches!(objective, Objective::Dpo { .. }))
@@ -170,8 +170,7 @@ impl Run<'_> {
                     }
                     let done = number * at_a_time;
                     transfer.show("scoring the reference", done as u64, indices.len() as u64);
-                    let items: Vec<_> =
-                        some.iter().map(|&index| known.item(set, index, None)).collect();
+                    let items: Vec<_> = some.iter().map(|&index| known.item(set, index)).collect();
                     let scores = self.score(&items)?;
                     known.0.extend(
                         some.iter().zip(scores).map(|(&index, score)| (index, score.cross_entropy)),

@@ -184,11 +184,9 @@ impl Run<'_> {
 
     fn pack_step(&mut self, finished: u64) -> Result<Work> {
         let (train, seed) = (self.setup.training_set()?, self.setup.plan.run.seed);
-        let item = |&index: &usize| {
-            self.references.train.item(train, index, Some(dropout_key(seed, finished, index)))
-        };
+        let item = |&index: &usize| self.references.train.item(train, index);
         let items: Vec<_> = self.order.step(self.setup, finished).iter().map(item).collect();
-        Ok(self.engine.pack(&items))
+        Ok(self.engine.pack(&items, Some(dropout_key(seed, finished))))
     }
 
     /// Equal for two computations exactly when they gave the same bits.

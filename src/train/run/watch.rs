@@ -111,7 +111,7 @@ impl Run<'_> {
                 probe_examples(self.order.first_epoch(setup), setup.global_batch);
         }
         let item = |&index: &usize| {
-            let mut item = self.references.train.item(train, index, None);
+            let mut item = self.references.train.item(train, index);
             // A pair's reference covers its whole answers.
             if let Example::Single(sequence) = &mut item.example {
                 *sequence = shorten_for_probe(*sequence);

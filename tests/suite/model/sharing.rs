@@ -24,13 +24,18 @@ fn related(name: &str) -> Result<Vec<Record>> {
     Ok(all)
 }
 
+fn with_dropout() -> Lora {
+    Lora { dropout: 0.2, ..lora(&[]) }
+}
+
 fn compare(device: &mut Device, model: &Model, name: &str, tolerance: f64) -> Result<()> {
     let records = related(name)?;
-    let shared = batch(model, &records, None).sharing_openings();
+    let apart = batch(model, &records, Some(7));
+    let shared = apart.clone().sharing_openings();
     // ChatGLM-6B's prompt sees its own end, so equal openings have different activations.
     ensure!((shared.rows() < shared.tokens()) == (name != "chatglm-6b"), "{} rows", shared.rows());
     let (expected, found) =
-        (step(device, model, &records)?, step_on(device, model, &records, &shared)?);
+        (step_on(device, model, &records, &apart)?, step_on(device, model, &records, &shared)?);
     ensure!((found.loss / expected.loss - 1.0).abs() < 1e-6, "the loss is {}", found.loss);
     let error = relative_error(&found.gradients, &expected.gradients);
     ensure!(error < tolerance, "the gradients are off by {error}");
@@ -41,8 +46,10 @@ fn compare(device: &mut Device, model: &Model, name: &str, tolerance: f64) -> Re
 fn in_every_family() -> Result<()> {
     let device = &mut cpu();
     for name in CASES {
-        let dora = Lora { dora: true, ..lora(&[]) };
-        for trained in [Trained::Adapter(lora(&[])), Trained::Adapter(dora), Trained::Everything] {
+        let dora = Lora { dora: true, ..with_dropout() };
+        for trained in
+            [Trained::Adapter(with_dropout()), Trained::Adapter(dora), Trained::Everything]
+        {
             let model = load(device, &case(name), &spec(trained))?;
             disturb(device, &model)?;
             compare(device, &model, name, 1e-5).context(name)?;
@@ -62,18 +69,11 @@ fn with_a_z_loss_that_scores_more_rows_than_the_layers_have() -> Result<()> {
 #[test]
 fn in_bf16_on_the_simulator() -> Result<()> {
     crate::support::on_gpu(|mut device| {
-        let spec = Spec { compute: DType::Bf16, storage: NF4, ..spec(Trained::Adapter(lora(&[]))) };
+        let spec =
+            Spec { compute: DType::Bf16, storage: NF4, ..spec(Trained::Adapter(with_dropout())) };
         let model = load(&mut device, &case("qwen3"), &spec)?;
         disturb(&mut device, &model)?;
         // Gradients are added before they are rounded to bf16 in one, and after in the other.
         compare(&mut device, &model, "qwen3", 2e-2)
     })
-}
-
-#[test]
-fn nothing_is_shared_under_dropout() -> Result<()> {
-    let model = load(&mut cpu(), &case("llama2"), &spec(Trained::Adapter(lora(&[]))))?;
-    let batch = batch(&model, &related("llama2")?, Some(1)).sharing_openings();
-    assert_eq!(batch.rows(), batch.tokens());
-    Ok(())
 }

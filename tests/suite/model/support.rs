@@ -160,7 +160,8 @@ pub fn step_on(
     let rows = vec![1.0 / labelled as f32; batch.scored()];
     let z = model.architecture.z_loss_weight / batch.scored() as f32;
     device.run(Op::Zero(gradients))?;
-    decoder.forward(device, model, batch, 0.0)?;
+    let rate = model.spec.lora().map_or(0.0, |lora| lora.dropout as f32);
+    decoder.forward(device, model, batch, rate)?;
     decoder.backward(device, model, LossWeights { rows: &rows, z }, losses)?;
     model.trainable.finish_gradients(device)?;
     let term = |row: &[f32]| f64::from(row[0]) / labelled as f64 + f64::from(z * row[1] * row[1]);

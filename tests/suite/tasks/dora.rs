@@ -9,7 +9,7 @@ use trainer::args::Targets;
 use trainer::backend::op::Weight;
 use trainer::backend::reference::Reference;
 use trainer::backend::{DType, Device, Dropout, Op, Purpose, mix};
-use trainer::model::decoder::{Batch, Capacity, Decoder, LossWeights, Passes};
+use trainer::model::decoder::{Batch, Capacity, Decoder, LossWeights, Passes, row_keys};
 use trainer::model::{
     Architecture, BaseWeights, Lora, Model, Part, Positions, Role, Sequence, Spec, Storage, Trained,
 };
@@ -20,7 +20,7 @@ use crate::runs::{Scratch, assert_trajectory, trajectory_flags};
 use crate::support::on_gpu;
 
 const IDS: [u32; 7] = [336, 5, 300, 17, 5, 99, 338];
-const DROPOUT_KEY: u32 = 77;
+const DROPOUT_KEY: u64 = 77;
 
 fn dora() -> Lora {
     Lora { dora: true, ..lora(&[]) }
@@ -77,10 +77,9 @@ impl Oracle<'_> {
         };
         let dropout = Dropout { module_key: mix((16 * layer + place + 1) as u32), ..self.dropout };
         let (rows, cols) = x.dims2()?;
-        let factor = |at: usize| {
-            let row_key = mix(mix(DROPOUT_KEY + (at / cols) as u32));
-            f32::from(dropout.keeps(row_key, at % cols)) / (1.0 - dropout.rate)
-        };
+        let keys: Vec<u32> = row_keys(DROPOUT_KEY, &IDS).collect();
+        let factor =
+            |at: usize| f32::from(dropout.keeps(keys[at / cols], at % cols)) / (1.0 - dropout.rate);
         let mask = Tensor::from_iter((0..rows * cols).map(factor), &Cpu)?.reshape((rows, cols))?;
         let change = (b.matmul(a)? * f64::from(self.model.spec.lora().unwrap().scale()))?;
         let lengths = (weight + &change)?.sqr()?.sum_keepdim(1)?.sqrt()?.t()?.detach();
@@ -143,7 +142,7 @@ fn errors(device: &mut Device, spec: &Spec, recomputed: usize) -> Result<(f32, f
     let (values, rate) = (disturb(device, &model)?, spec.lora().unwrap().dropout as f32);
     let (mut batch, tokens) = (Batch::default(), IDS.len());
     let sequence = Sequence { ids: &IDS, labels: &IDS.map(|id| id as i32) };
-    batch.push(&model.architecture, sequence, Some(DROPOUT_KEY.into()));
+    batch.push(&model.architecture, sequence, Some(DROPOUT_KEY));
     let capacity =
         Capacity { tokens, longest_sequence: tokens, passes: Passes::Training { recomputed } };
     let mut decoder = Decoder::allocate(device, &model, capacity)?;
