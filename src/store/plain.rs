@@ -8,25 +8,24 @@ use serde_json::{Map, Value, json};
 
 use super::durable::{self, write_json};
 use super::tensor_file::TensorWriter;
-use crate::backend::DType;
+use crate::backend::{DType, Device};
 use crate::model::checkpoint::{WEIGHT_FILES, index_name};
 use crate::model::hub::GENERATION_CONFIG;
 use crate::model::{Architecture, BaseTensor, BaseWeights, Model, Role, Trained, read_json};
 
 const SHARD_BYTES: usize = 5_000_000_000;
 
-/// Saves a fully trained model from its flat trainable vector, in the compute type, and reads it
+/// Saves a fully trained model a piece at a time, in the compute type, and reads it
 /// back. `base` is the folder that it was loaded from.
-pub fn write_trained(folder: &Path, base: &Path, model: &Model, values: &[f32]) -> Result<()> {
+pub fn write_trained(folder: &Path, base: &Path, device: &mut Device, model: &Model) -> Result<()> {
     ensure!(model.spec.trained == Trained::Everything, "this model was not trained in full");
-    ensure!(values.len() == model.trainable.values.cols, "the values are not this model's");
-    let rows_of = |tensor: &BaseTensor, rows: Range<usize>| {
+    let mut rows_of = |tensor: &BaseTensor, rows: Range<usize>| {
         let trained = model.trainable.tensors.iter().find(|trained| trained.base == *tensor);
-        let all = &values[trained.context("a tensor was not trained")?.range()];
-        anyhow::Ok(&all[rows.start * tensor.cols..rows.end * tensor.cols])
+        let all = trained.context("a tensor was not trained")?.view(model.trainable.values);
+        device.download::<f32>(all.reshape(tensor.rows, tensor.cols).slice_rows(rows))
     };
     let dtype = model.spec.compute;
-    write(folder, base, &model.architecture, dtype, |one, rows| Ok(rows_of(one, rows)?.to_vec()))?;
+    write(folder, base, &model.architecture, dtype, &mut rows_of)?;
 
     let saved = BaseWeights::open(folder, &Architecture::read(folder)?)?;
     let mut bytes = Vec::new();
@@ -34,7 +33,7 @@ pub fn write_trained(folder: &Path, base: &Path, model: &Model, values: &[f32]) 
         let stored = saved.stored(tensor)?;
         for rows in tensor.pieces() {
             stored.read(rows.start * tensor.cols..rows.end * tensor.cols, &mut bytes)?;
-            let same = bytes == dtype.encode(rows_of(tensor, rows)?);
+            let same = bytes == dtype.encode(&rows_of(tensor, rows)?);
             ensure!(same, "{stored} reads back with other values; the disk may be failing");
         }
     }

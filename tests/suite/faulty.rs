@@ -1,10 +1,10 @@
 //! A device that a test can make go wrong.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use trainer::backend::{Backend, BufferId, Checked, DType, Device, Extents, Matrix, Place};
 
-/// A backend, with `run` in the hands of a test.
-struct Faulty<F>(Box<dyn Backend>, F);
+/// A backend, with `run` in the hands of a test, and the most bytes that one download may take.
+struct Faulty<F>(Box<dyn Backend>, F, usize);
 
 impl<F: FnMut(&mut dyn Backend, Checked<'_>) -> Result<()> + Send> Backend for Faulty<F> {
     fn name(&self) -> String {
@@ -32,6 +32,7 @@ impl<F: FnMut(&mut dyn Backend, Checked<'_>) -> Result<()> + Send> Backend for F
     }
 
     fn download(&mut self, buffer: BufferId, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        ensure!(bytes.len() <= self.2, "{} bytes were downloaded at once", bytes.len());
         self.0.download(buffer, offset, bytes)
     }
 
@@ -48,7 +49,12 @@ pub fn device(
     inner: impl Backend + 'static,
     run: impl FnMut(&mut dyn Backend, Checked<'_>) -> Result<()> + Send + 'static,
 ) -> Device {
-    Device::new(Box::new(Faulty(Box::new(inner), run)))
+    Device::new(Box::new(Faulty(Box::new(inner), run, usize::MAX)))
+}
+
+pub fn with_download_limit(inner: impl Backend + 'static, bytes: usize) -> Device {
+    let run = |backend: &mut dyn Backend, op: Checked<'_>| backend.run(op);
+    Device::new(Box::new(Faulty(Box::new(inner), run, bytes)))
 }
 
 /// Replaces each value of `view` by `change` of it.

@@ -100,8 +100,6 @@ impl<'a> Run<'a> {
             self.predict()?;
             return self.answer_questions();
         }
-        let peak = self.device.peak_flops(self.engine.model.spec.compute);
-        self.peak_flops = self.group.gather(peak)?.into_iter().sum();
         while self.progress.step < self.setup.steps.total && !self.progress.stopped_early {
             if let Some(signal) = self.group.signal()? {
                 return Ok(Ending::Signal(signal, self.save_and_stop()?));

@@ -303,14 +303,14 @@ fn stored_name(prefix: &str, tensor: &TrainedTensor) -> String {
 
 /// What another program needs to use the weights: the adapter or model, its tokenizer and template.
 fn write_result(folder: &Path, setup: &Setup, model: &Model, device: &mut Device) -> Result<()> {
-    let (base, values) = (&setup.plan.model, model.trainable.values(device)?);
+    let base = &setup.plan.model;
     let full = model.spec.lora().is_none();
     if full {
-        plain::write_trained(folder, setup.base.folder(), model, &values)?;
+        plain::write_trained(folder, setup.base.folder(), device, model)?;
     } else {
         let origin =
             Origin { name_or_path: base.name_or_path.clone(), revision: base.revision.clone() };
-        adapter::write(folder, model, &values, &origin)?;
+        adapter::write(folder, device, model, &origin)?;
     }
     let Some(template) = &setup.template else { return Ok(()) };
     for file in template.tokenizer().files() {

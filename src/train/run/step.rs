@@ -72,6 +72,9 @@ impl Run<'_> {
         progress.useful_flops += flops;
         if let Some(began) = self.began.take() {
             self.reporter.add_result("seconds_to_first_step", began.elapsed().as_secs_f64());
+            // Not sooner, since threads that have just started may still share a core.
+            let peak = self.device.peak_flops(self.engine.model.spec.compute);
+            self.peak_flops = self.group.gather(peak)?.into_iter().sum();
         }
         let report = StepReport {
             step,

@@ -106,7 +106,8 @@ fn values_that_are_not_finite_never_replace_a_saved_adapter() -> Result<()> {
     let (before, mut values) =
         (fs::read(folder.path().join(TENSORS))?, model.trainable.values(device)?);
     values[3] = f32::NAN;
-    let outcome = adapter::write(folder.path(), &model, &values, &Origin::default());
+    model.trainable.set_values(device, &values)?;
+    let outcome = adapter::write(folder.path(), device, &model, &Origin::default());
     assert_refused(outcome, &["q_proj.lora_A", "not finite"]);
     assert!(fs::read(folder.path().join(TENSORS))? == before);
     assert_eq!(folder.path().read_dir()?.count(), 2);

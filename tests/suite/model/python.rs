@@ -62,7 +62,8 @@ fn every_kind_of_output_gives_our_loss_in_python() -> Result<()> {
     for name in ["llama3", "qwen2"] {
         let (model, folder) =
             (load(device, &case(name), &spec(Trained::Everything))?, new_folder()?);
-        plain::write_trained(&folder, &case(name), &model, &disturb(device, &model)?)?;
+        disturb(device, &model)?;
+        plain::write_trained(&folder, &case(name), device, &model)?;
         check(name, &folder, None, None, step(device, &model, &records(name)?)?.loss);
     }
     // PEFT's own DoRA must give the loss of our merged model.

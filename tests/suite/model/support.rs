@@ -106,7 +106,8 @@ pub fn disturb(device: &mut Device, model: &Model) -> Result<Vec<f32>> {
 pub fn saved_adapter(device: &mut Device, base: &Path, spec: &Spec) -> Result<(Model, TempDir)> {
     let (model, folder) = (load(device, base, spec)?, tempfile::tempdir()?);
     let origin = Origin { name_or_path: base.display().to_string(), revision: None };
-    adapter::write(folder.path(), &model, &disturb(device, &model)?, &origin)?;
+    disturb(device, &model)?;
+    adapter::write(folder.path(), device, &model, &origin)?;
     Ok((model, folder))
 }
 

@@ -4,9 +4,10 @@ use std::path::Path;
 
 use anyhow::Result;
 use serde_json::json;
+use trainer::backend::reference::Reference;
 use trainer::backend::{DType, Device};
 use trainer::model::{Architecture, Model, Role, Spec, Trained};
-use trainer::store::plain;
+use trainer::store::{adapter, plain};
 
 use super::support::*;
 use crate::support::trainer;
@@ -102,13 +103,32 @@ fn new_tokens_start_as_the_mean_of_the_old_ones() -> Result<()> {
     Ok(())
 }
 
+/// A copy of all trained values would be memory that the plan knows nothing of.
+#[test]
+fn saving_reads_one_tensor_at_a_time() -> Result<()> {
+    for trained in [Trained::Everything, Trained::Adapter(lora(&[]))] {
+        let (base, spec, folder) = (case("llama3"), spec(trained), tempfile::tempdir()?);
+        let tensors = load(&mut cpu(), &base, &spec)?.trainable.tensors;
+        let largest = tensors.iter().map(|tensor| 4 * tensor.range().len()).fold(0, usize::max);
+        let device = &mut crate::faulty::with_download_limit(Reference::new(), largest);
+        let model = load(device, &base, &spec)?;
+        match spec.lora() {
+            Some(_) => adapter::write(folder.path(), device, &model, &Default::default())?,
+            None => plain::write_trained(folder.path(), &base, device, &model)?,
+        }
+        assert!(model.trainable.values(device).is_err());
+    }
+    Ok(())
+}
+
 #[test]
 fn a_fully_trained_model_is_saved_as_a_plain_one() -> Result<()> {
     for (name, vocabulary) in [("llama3", 390), ("baichuan2-7b", 401), ("chatglm2-6b", 330)] {
         let (device, folder) = (&mut cpu(), tempfile::tempdir()?);
         let full = Spec { vocabulary: Some(vocabulary), ..spec(Trained::Everything) };
         let model = load(device, &case(name), &full)?;
-        plain::write_trained(folder.path(), &case(name), &model, &disturb(device, &model)?)?;
+        disturb(device, &model)?;
+        plain::write_trained(folder.path(), &case(name), device, &model)?;
         let saved = load(device, folder.path(), &spec(Trained::Nothing))?;
         assert_eq!(saved.architecture, model.architecture);
         let ids = [4, vocabulary as u32 - 1, 9];
