@@ -177,7 +177,7 @@ impl Region<'_> {
         let mut tasks = tasks.peekable();
         while let Some(index) = tasks.peek().map(|task| task / per_column) {
             let packed = self.pack(&self.columns[index], &mut packer, Arena(panels));
-            let in_place = packed.iter().all(|it| it.mask.is_none() && packer.is_ready(&it.left));
+            let in_place = packed.iter().all(|it| packer.is_ready(&it.left));
             let height = if in_place { TASK_ROWS } else { STRIP };
             while let Some(task) = tasks.next_if(|task| task / per_column == index) {
                 let rows = run(self.rows.len(), TASK_ROWS, task % per_column);
