@@ -303,10 +303,11 @@ fn a_checkpoint_of_the_first_release_still_resumes() {
     assert!(!expect_status(&mut resume, 0).contains("step 2/"));
     let [resumed, unbroken] = [scratch.path("resumed"), scratch.train("unbroken", flags)];
     assert_eq!(logged(&resumed, "step"), logged(&unbroken, "step"));
-    // Other examples would move a loss by tenths; the release's other dropout masks hardly do.
-    for (found, expected) in logged(&resumed, "loss").into_iter().zip(logged(&unbroken, "loss")) {
-        assert!((found - expected).abs() < 5e-3, "{found}, not {expected}");
-    }
+    // That release drew other dropout masks, so the two runs share their examples but not their weights.
+    let tokens =
+        |run: &Path| json(&run.join("train_results.json"))["num_input_tokens_seen"].clone();
+    assert_eq!(tokens(&resumed), tokens(&unbroken));
+    assert_eq!(logged(&resumed, "loss")[..2], logged(&fixture("released/checkpoint-v1"), "loss"));
 
     // Whatever its gradient, step 3 is AdamW's third step from the stored state.
     let [before, after] = [fixture("released/checkpoint-v1"), resumed.join("checkpoint-3")]
