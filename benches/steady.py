@@ -33,7 +33,8 @@ def follow(options: argparse.Namespace, steps: int, scratch: Path) -> None:
     command = [options.trainer, "--model_name_or_path", options.model, "--train_file", records]
     command += ["--output_dir", scratch / "output", "--max_steps", steps, "--logging_steps", 1]
     command += ["--per_device_train_batch_size", 1, "--lora_rank", 16, "--device", "cpu"]
-    times, memory, started = [], [], time.perf_counter()
+    times: list[float] = []
+    memory, started = [], time.perf_counter()
     with subprocess.Popen(
         list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:
