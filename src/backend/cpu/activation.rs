@@ -109,7 +109,7 @@ vectorized! {
             let square = *x * *x;
             let open = sigmoid::<FUSED>(*x * (LINEAR + CUBIC * square));
             let slope = open + *x * open * (1.0 - open) * (LINEAR + 3.0 * CUBIC * square);
-(*x, *dy) = (*dy * slope, *x * open);
+            (*x, *dy) = (*dy * slope, *x * open);
         }
     }
 }

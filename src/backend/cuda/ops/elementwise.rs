@@ -6,7 +6,7 @@ use super::attention::RawHeadLayout;
 use crate::backend::Matrix;
 use crate::backend::cuda::Cuda;
 use crate::backend::cuda::kernels::Grid;
-use crate::backend::cuda::view::{View, raw_or_absent};
+use crate::backend::cuda::view::{View, address_or_null, raw_or_absent};
 use crate::backend::op::{Activation, Pairing, Rotary, SumRows};
 
 impl Cuda {
@@ -45,7 +45,7 @@ impl Cuda {
 
     pub(super) fn sum_rows(&mut self, op: SumRows) -> Result<()> {
         let (x, firsts, y) = (self.view(op.x)?, self.view(op.firsts)?, self.view(op.y)?);
-        let nexts = self.optional(op.nexts)?.map_or(0, |nexts| nexts.address);
+        let nexts = address_or_null(self.optional(op.nexts)?);
         self.launch(
             ("embedding", "sum_rows"),
             Grid::cells(y.rows, y.cols, 4),
