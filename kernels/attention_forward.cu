@@ -40,7 +40,7 @@ KERNEL(THREADS, 2) attention_forward(const __grid_constant__ Attention attention
         // The total is of the weights as rounded. Otherwise a row with one dominant key would miss
         // that key's value by a rounding, which the backward pass's cancellation magnifies.
         sum_rows(total, scores);
-        weigh_rows(out, scores, values);
+        multiply_rows(out, scores, values);
     };
     KeyHead<KEYS> source(attention, span, head);
     auto request = [&](int key, u32 stage) {

@@ -1,5 +1,5 @@
 // The gradients of keys and values. A block takes 64 keys of one head, and runs through the queries
-// of its group, or of a share of the group. The widest heads would not fit in registers, so two
+// of its group, or of a split of the group. The widest heads would not fit in registers, so two
 // blocks each take half.
 #include "attention_tiles.cuh"
 
@@ -10,11 +10,11 @@ constexpr int STAGE_BYTES = 2 * QUERY_BYTES + 2 * QUERIES * sizeof(float);
 // Shared memory: keys, values, then two stages of queries, d_out, log sums and deltas.
 KERNEL(THREADS, 2)
 attention_keys(const __grid_constant__ Attention attention, const __grid_constant__ AttentionGradients gradients,
-               const __grid_constant__ Shares shares) {
+               const __grid_constant__ Splits splits) {
     const HeadLayout& layout = attention.layout;
-    Rows<KEYS> span(attention, blockIdx.x / (layout.kv_heads * shares.count));
+    Rows<KEYS> span(attention, blockIdx.x / (layout.kv_heads * splits.count));
     if (span.first >= span.len) return;
-    int share = uniform(blockIdx.x % (layout.kv_heads * shares.count)), kv_head = uniform(share / shares.count);
+    int split = uniform(blockIdx.x % (layout.kv_heads * splits.count)), kv_head = uniform(split / splits.count);
     int own_row = uniform(threadIdx.x / 32) * 16, key = span.first + own_row;
     int first_col = HEAD == COLS ? 0 : blockIdx.y * COLS;
     const u16* keys = at(attention.qkv, attention.qkv_stride, span.start + span.first, layout.key_col(kv_head));
@@ -50,12 +50,12 @@ attention_keys(const __grid_constant__ Attention attention, const __grid_constan
                 d_scores[0][n][i] = weights[0][n][i] * (d_scores[0][n][i] - (i % 2 ? delta.y : delta.x));
             }
         }
-        weigh_rows(d_values, weights, d_out + 2 * first_col);
-        weigh_rows(d_keys, d_scores, queries + 2 * first_col);
+        multiply_rows(d_values, weights, d_out + 2 * first_col);
+        multiply_rows(d_keys, d_scores, queries + 2 * first_col);
     };
 
-    int head = uniform(share * layout.group() / shares.count), query = span.queries_begin();
-    int heads_end = uniform((share + 1) * layout.group() / shares.count);
+    int head = uniform(split * layout.group() / splits.count), query = span.queries_begin();
+    int heads_end = uniform((split + 1) * layout.group() / splits.count);
     request(head, query, 2 * KEY_BYTES);
     ROLLED for (u32 stage = 0; head < heads_end; stage ^= STAGE_BYTES) {
         await_tiles();
@@ -68,7 +68,7 @@ attention_keys(const __grid_constant__ Attention attention, const __grid_constan
 
     if (key >= span.len) return;
     int token = span.start + key, rows = span.len - key, cols = layout.size - first_col;
-    if (shares.count > 1) return shares.write(layout, share, token, rows, first_col, d_keys[0], d_values[0]);
+    if (splits.count > 1) return splits.write(layout, split, token, rows, first_col, d_keys[0], d_values[0]);
     const u16* to = at(gradients.d_qkv, gradients.d_qkv_stride, token, layout.key_col(kv_head) + first_col);
     write_rows(attention, d_values, [](int, int) { return 1.f; }, own_values, to + layout.key_to_value(),
                gradients.d_qkv_stride, rows, cols);
@@ -78,27 +78,27 @@ attention_keys(const __grid_constant__ Attention attention, const __grid_constan
 TILE(attention_keys, KEYS)
 SHARED_BYTES(attention_keys, 2 * KEY_BYTES + 2 * STAGE_BYTES)
 
-// Adds up the shares of each key head, in order.
-KERNEL(256) attention_shares(Attention attention, AttentionGradients gradients, Shares shares) {
+// Adds up the splits of each key head, in order.
+KERNEL(256) attention_splits(Attention attention, AttentionGradients gradients, Splits splits) {
     const HeadLayout& layout = attention.layout;
     Cell<4> cell(layout.kv_heads * 2 * HEAD);
     int kv_head = cell.col / (2 * HEAD), is_value = cell.col / HEAD % 2, col = cell.col % HEAD;
     if (!cell.count) return;
-    const float* from = shares.of(layout, cell.row, kv_head * shares.count) + is_value * HEAD + col;
+    const float* from = splits.of(layout, cell.row, kv_head * splits.count) + is_value * HEAD + col;
     Floats<4> sum = {};
-    for (int share = 0; share < shares.count; share++, from += 2 * HEAD) {
+    for (int split = 0; split < splits.count; split++, from += 2 * HEAD) {
         float4 part = *(const float4*)from;
         sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
     }
     float scale = is_value ? 1 : attention.scale;
     Words<2> rounded = {pack(TYPE, scale * sum[0], scale * sum[1]), pack(TYPE, scale * sum[2], scale * sum[3])};
-    Words<2> turned[1] = {rounded};
-    gradients.rotation.turn_back(TYPE, turned, col, [&](int) { return cell.row; });
+    Words<2> rotated[1] = {rounded};
+    gradients.rotation.rotate_back(TYPE, rotated, col, [&](int) { return cell.row; });
     UNROLL for (int i = 0; i < 2; i++) {
-        float2 pair = unpack(TYPE, is_value ? rounded.word[i] : turned[0].word[i]);
+        float2 pair = unpack(TYPE, is_value ? rounded.word[i] : rotated[0].word[i]);
         sum[2 * i] = pair.x, sum[2 * i + 1] = pair.y;
     }
     store(View{gradients.d_qkv, gradients.d_qkv_stride, TYPE}, cell.row,
           layout.key_col(kv_head) + is_value * layout.key_to_value() + col, layout.size - col, sum);
 }
-TILE(attention_shares, 256 * 4)
+TILE(attention_splits, 256 * 4)

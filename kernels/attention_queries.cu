@@ -6,10 +6,10 @@ constexpr int M = QUERY_M, KEYS = QUERY_ROWS / 4;
 
 // Shared memory. The queries' tile first holds `out`.
 constexpr u32 QUERY_TILE = 0, D_OUT_TILE = QUERY_ROWS * ROW_BYTES, KEY_TILE = 2 * D_OUT_TILE;
-constexpr u32 VALUE_TILE = KEY_TILE + KEYS * ROW_BYTES, NOTES = VALUE_TILE + KEYS * ROW_BYTES;
+constexpr u32 VALUE_TILE = KEY_TILE + KEYS * ROW_BYTES, STATISTICS = VALUE_TILE + KEYS * ROW_BYTES;
 
 // What is known about one query. It lies in shared memory because registers are short.
-struct Notes {
+struct RowStats {
     float log_sum, delta;
 };
 
@@ -64,14 +64,14 @@ attention_queries(const __grid_constant__ Attention attention, const __grid_cons
     await_tiles();
 
     u32 own_queries = QUERY_TILE + own_row * ROW_BYTES, own_d_out = D_OUT_TILE + own_row * ROW_BYTES;
-    auto notes = [&](int m, int half) { return (volatile Notes*)(shared + NOTES) + own_row + row_of(m, 2 * half); };
+    auto stats = [&](int m, int half) { return (volatile RowStats*)(shared + STATISTICS) + own_row + row_of(m, 2 * half); };
     float deltas[M][2] = {};
     dot_same_rows(deltas, own_d_out, own_queries);
     if (threadIdx.x % 4 == 0) FOR_ROWS {
         int row = query + row_of(m, 2 * half);
-        notes(m, half)->log_sum =
+        stats(m, half)->log_sum =
             row < span.len ? attention.log_sums[attention.statistic(head, span.start + row)] : INFINITY;
-        notes(m, half)->delta = deltas[m][half];
+        stats(m, half)->delta = deltas[m][half];
     }
     __syncthreads();
 
@@ -96,7 +96,7 @@ attention_queries(const __grid_constant__ Attention attention, const __grid_cons
         bias_and_mask<false>(scores, attention, span, head, query, key);
         u32 dominant = 0;
         FOR_ROWS {
-            float log_sum = notes(m, half)->log_sum, delta = notes(m, half)->delta;
+            float log_sum = stats(m, half)->log_sum, delta = stats(m, half)->delta;
             UNROLL for (int n = 0; n < KEYS / 8; n++) UNROLL for (int i = 2 * half; i < 2 * half + 2; i++) {
                 float weight = power_of_2(fmaf(scores[m][n][i], to_base_2, -log_sum));
                 if (weight > DOMINANT) dominant |= 1u << (16 * m + 8 * half + 2 * n + i % 2);
@@ -105,7 +105,7 @@ attention_queries(const __grid_constant__ Attention attention, const __grid_cons
         }
         if (__any_sync(ALL_LANES, dominant)) dominant_key = max(dominant_key, key_of_own_row(dominant, key));
         sum_rows(excess, d_scores);
-        weigh_rows(d_queries, d_scores, KEY_TILE);
+        multiply_rows(d_queries, d_scores, KEY_TILE);
     }
 
     if (query >= span.len) return;
@@ -116,14 +116,14 @@ attention_queries(const __grid_constant__ Attention attention, const __grid_cons
     FOR_ROWS {
         int row = query + 16 * m + 8 * half + lane / 4;
         if (lane % 4 == 0 && row < span.len)
-            gradients.deltas[attention.statistic(head, span.start + row)] = notes(m, half)->delta + excess[m][2 * half];
+            gradients.deltas[attention.statistic(head, span.start + row)] = stats(m, half)->delta + excess[m][2 * half];
     }
     fetch_dominant_keys(source, own_d_out, dominant_key);
     UNROLL for (int m = 0; m < M; m++) UNROLL for (int k = 0; k < HEAD / 16; k++)
-        take_back(d_queries[m] + 2 * k, excess[m][0], excess[m][2], block_address(own_d_out, rows_first(), m, k));
+        subtract_excess(d_queries[m] + 2 * k, excess[m][0], excess[m][2], block_address(own_d_out, rows_first(), m, k));
     const u16* to = at(gradients.d_qkv, gradients.d_qkv_stride, span.start + query, layout.query_col(head));
     write_rows(attention, d_queries, [&](int, int) { return attention.scale; }, own_queries, to,
                gradients.d_qkv_stride, span.len - query, layout.size, gradients.rotation, span.start + query);
 }
 TILE(attention_queries, QUERY_ROWS)
-SHARED_BYTES(attention_queries, NOTES + QUERY_ROWS * sizeof(Notes))
+SHARED_BYTES(attention_queries, STATISTICS + QUERY_ROWS * sizeof(RowStats))

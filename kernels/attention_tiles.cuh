@@ -85,7 +85,7 @@ INLINE void dot_rows(float (&scores)[M][N][4], u32 left, u32 right) {
 
 // sums [16 M, 8 C] += weights [16 M, 8 N], rounded, * the tile's rows
 template <int M, int N, int C>
-INLINE void weigh_rows(float (&sums)[M][C][4], const float (&weights)[M][N][4], u32 tile) {
+INLINE void multiply_rows(float (&sums)[M][C][4], const float (&weights)[M][N][4], u32 tile) {
     UNROLL for (int n = 0; n < N; n += 2) {
         u32 a[M][4], b[4];
         UNROLL for (int m = 0; m < M; m++) round_tiles(a[m], weights[m] + n);
@@ -149,7 +149,7 @@ INLINE void write_rows(const Attention& attention, float (&sums)[M][C][4], Scale
         auto row = [&](int i) { return done + STEP * i + lane / C; };
         Words<4> pieces[BATCH];
         UNROLL for (int i = 0; i < BATCH; i++) pieces[i] = *(const Words<4>*)(shared + tile + chunk_offset(row(i), lane % C));
-        rotation.turn_back(TYPE, pieces, col, [&](int i) { return token + min(row(i), rows - 1); });
+        rotation.rotate_back(TYPE, pieces, col, [&](int i) { return token + min(row(i), rows - 1); });
         UNROLL for (int i = 0; i < BATCH; i++) {
             u16* target = (u16*)to + row(i) * stride + col;
             int count = row(i) < rows ? cols - col : 0;

@@ -75,7 +75,7 @@ INLINE void add_row_dots(float (&dots)[2], u32 left, u32 right) {
 }
 
 // Takes each row's `excess` times a block of 16 by 16 in shared memory from two tiles of sums.
-INLINE void take_back(float (*tiles)[4], float upper_excess, float lower_excess, u32 block) {
+INLINE void subtract_excess(float (*tiles)[4], float upper_excess, float lower_excess, u32 block) {
     u32 pairs[4];
     LDMATRIX("", pairs, block);
     UNROLL for (int i = 0; i < 4; i++) {
@@ -85,22 +85,22 @@ INLINE void take_back(float (*tiles)[4], float upper_excess, float lower_excess,
     }
 }
 
-// With few key heads, `count` blocks share each group, and attention_shares adds up their sums.
-struct Shares {
+// With few key heads, `count` blocks split each group, and attention_splits adds up their sums.
+struct Splits {
     float* sums;  // [tokens, key heads * count, key and value, HEAD]
     int count;
 
-    INLINE float* of(const HeadLayout& layout, i64 row, int share) const {
-        return sums + (row * layout.kv_heads * count + share) * 2 * HEAD;
+    INLINE float* of(const HeadLayout& layout, i64 row, int split) const {
+        return sums + (row * layout.kv_heads * count + split) * 2 * HEAD;
     }
 
     // Writes a warp's sums for the first `rows` of the tokens from `token` on.
     template <int C>
-    INLINE void write(const HeadLayout& layout, int share, int token, int rows, int first_col,
+    INLINE void write(const HeadLayout& layout, int split, int token, int rows, int first_col,
                       const float (&d_keys)[C][4], const float (&d_values)[C][4]) const {
         UNROLL for (int i = 0; i < 4; i += 2) {
             if (row_of(0, i) >= rows) continue;
-            float* to = of(layout, token + row_of(0, i), share) + first_col + col_of(0, 0);
+            float* to = of(layout, token + row_of(0, i), split) + first_col + col_of(0, 0);
             UNROLL for (int c = 0; c < C; c++) {
                 *(float2*)(to + 8 * c) = {d_keys[c][i], d_keys[c][i + 1]};
                 *(float2*)(to + HEAD + 8 * c) = {d_values[c][i], d_values[c][i + 1]};

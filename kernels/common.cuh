@@ -91,13 +91,13 @@ struct Floats {
     INLINE float& operator[](int i) { return value[i]; }
 };
 
-// Elements as they lie in memory. Fetching several before widening any keeps their loads in flight together.
+// Elements as they lie in memory. Fetching several before converting any keeps their loads in flight together.
 template <int N>
 struct Fetched {
     u32 word[N];
     Type type;
 
-    INLINE Floats<N> widen() const {
+    INLINE Floats<N> to_f32() const {
         Floats<N> out;
         if (type == F32) {
             UNROLL for (int i = 0; i < N; i++) out[i] = __uint_as_float(word[i]);
@@ -138,7 +138,7 @@ INLINE Fetched<N> fetch(View view, i64 row, i64 col, int count) {
 
 template <int N>
 INLINE Floats<N> load(View view, i64 row, i64 col, int count) {
-    return fetch<N>(view, row, col, count).widen();
+    return fetch<N>(view, row, col, count).to_f32();
 }
 
 // Elements from `count` on are not written.

@@ -40,11 +40,11 @@ struct Barrier {
 
     // Returns once the phase of this parity is over. On a new barrier, parity 1 is.
     //
-    // After two seconds the thread sets `gave_up` and ends, since a trap would take the context with it.
+    // After two seconds the thread sets `timed_out` and ends, since a trap would take the context with it.
     // Time counts in ticks of a millisecond that the thread saw go by, so a pause for another program
     // is one tick. Once the flag is set, the launches that are still queued give up sooner.
-    INLINE void await(u32 parity, u32* gave_up) const {
-        constexpr u32 PATIENCE = 2048, SHORT_PATIENCE = 16;
+    INLINE void await(u32 parity, u32* timed_out) const {
+        constexpr u32 TIMEOUT = 2048, SHORT_TIMEOUT = 16;
         asm volatile(R"({
             .reg .pred yes;
             .reg .b32 ticks, tick, now;
@@ -72,7 +72,7 @@ struct Barrier {
             @!yes exit;
             bra again;
         over:
-        })" ::"r"(address), "r"(parity), "l"(__cvta_generic_to_global(gave_up)), "n"(SHORT_PATIENCE), "n"(PATIENCE) : "memory");
+        })" ::"r"(address), "r"(parity), "l"(__cvta_generic_to_global(timed_out)), "n"(SHORT_TIMEOUT), "n"(TIMEOUT) : "memory");
     }
 };
 

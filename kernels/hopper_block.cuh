@@ -1,7 +1,7 @@
 // The frame of the attention kernels for Hopper. HEAD is 64 or 128, and every head is aligned to 16 bytes.
 //
 // A block stays resident. It owns 128 rows of one head at a time, and streams the other side through
-// a ring of slots. One warp deals the work, one loads, and two warpgroups each compute 64 of the rows.
+// a ring of slots. One warp schedules the work, one loads, and two warpgroups each compute 64 of the rows.
 // All that they wait for is a Barrier, so no wait is unbounded.
 //
 // A tile is some rows of one head, as HEAD / 64 panels. Tiles are named by their offset in `shared`.
@@ -14,7 +14,7 @@ constexpr int THREADS = 384, COMPUTING_WARPS = 8, OWN_ROWS = 128, ROW_BYTES = 2 
 
 struct TensorMaps {
     TensorMap qkv, out, d_out;
-    u32* gave_up;  // In host memory.
+    u32* timed_out;  // In host memory.
 };
 
 extern __shared__ __align__(1024) char shared[];
@@ -67,7 +67,7 @@ struct Ring {
         INLINE void release() const { empty().arrive(); }
     };
 
-    u32* gave_up;
+    u32* timed_out;
     u32 turn = 0;  // Counts through two laps.
 
     static INLINE void start() {
@@ -78,7 +78,7 @@ struct Ring {
     INLINE Slot next() {
         u32 lap = turn >= SLOTS;
         Slot slot = {SLOTS == 1 ? 0 : turn - lap * SLOTS};
-        (FULL ? slot.full() : slot.empty()).await(FULL ? lap : lap ^ 1, gave_up);
+        (FULL ? slot.full() : slot.empty()).await(FULL ? lap : lap ^ 1, timed_out);
         turn = turn == 2 * SLOTS - 1 ? 0 : turn + 1;
         return slot;
     }
@@ -86,29 +86,29 @@ struct Ring {
     INLINE Slot next_empty() { return next<false>(); }
 };
 
-// The owned rows, and the query heads that a block takes with them: a share of a key head's group.
+// The owned rows, and the query heads that a block takes with them: a split of a key head's group.
 struct Work : Rows<OWN_ROWS> {
-    int share, kv_head, head, heads_end;
+    int split, kv_head, head, heads_end;
 };
 
-// Shared memory: barriers, the dealt work, each computing warp's rows on their way out, the owned
+// Shared memory: barriers, the scheduled work, each computing warp's rows on their way out, the owned
 // tiles, and the streamed ones. The two barriers at SPARE_SIGNALS count a warpgroup, for a kernel's own use.
-constexpr u32 LANDED = 0, SPARE_SIGNALS = 8, DEALT = 512, STAGING = 1024;
+constexpr u32 LANDED = 0, SPARE_SIGNALS = 8, SCHEDULED = 512, STAGING = 1024;
 
 // An owned slot has OWN_TILES tiles, and a streamed one TILES tiles of ROWS rows.
 template <int OWN_SLOTS, int OWN_TILES, int SLOTS, int TILES, int ROWS>
 struct Block {
-    using Dealt = Ring<DEALT, sizeof(Work), 4, SPARE_SIGNALS + 16, COMPUTING_WARPS + 1>;
-    using Owned = Ring<STAGING + OWN_BYTES, OWN_TILES * OWN_BYTES, OWN_SLOTS, Dealt::SIGNALS_END, COMPUTING_WARPS>;
+    using Scheduled = Ring<SCHEDULED, sizeof(Work), 4, SPARE_SIGNALS + 16, COMPUTING_WARPS + 1>;
+    using Owned = Ring<STAGING + OWN_BYTES, OWN_TILES * OWN_BYTES, OWN_SLOTS, Scheduled::SIGNALS_END, COMPUTING_WARPS>;
     using Streamed = Ring<Owned::END, TILES * ROWS * ROW_BYTES, SLOTS, Owned::SIGNALS_END, COMPUTING_WARPS>;
     using Slot = typename Streamed::Slot;
     static constexpr u32 END = Streamed::END;
-    static_assert(Streamed::SIGNALS_END <= DEALT && Dealt::END <= STAGING);
+    static_assert(Streamed::SIGNALS_END <= SCHEDULED && Scheduled::END <= STAGING);
 
     // Together they are what the launch gives three warpgroups: 168 each.
     static constexpr int LOADING_REGISTERS = 40, COMPUTING_REGISTERS = 232;
 
-    Dealt dealt;
+    Scheduled scheduled;
     Owned owned;
     Streamed streamed;
     u32 landings = 0;
@@ -128,7 +128,7 @@ struct Block {
         Barrier signal = rows < ROWS ? barrier_at(LANDED) : slot.full();
         request_tiles<ROWS>(slot.offset(), sources, token, signal);
         if (rows >= ROWS) return;
-        signal.await(landings, streamed.gave_up);
+        signal.await(landings, streamed.timed_out);
         landings ^= 1;
         ROLLED for (u32 byte = 128 * rows + fresh_thread() % 32 * 16; byte < 128 * ROWS; byte += 512) {
             UNROLL for (int panel = 0; panel < TILES * HEAD / 64; panel++)
@@ -140,28 +140,28 @@ struct Block {
 
     // The deepest tiles of keys are a sequence's first. A sequence of no tokens ends the block.
     template <bool OWNS_KEYS>
-    INLINE void deal(const Attention& attention, u32 shares) {
-        auto hand_out = [&](const Work& work) {
-            auto slot = dealt.next_empty();
+    INLINE void assign(const Attention& attention, u32 splits) {
+        auto publish = [&](const Work& work) {
+            auto slot = scheduled.next_empty();
             if (threadIdx.x % 32 == 0) *(Work*)(shared + slot.offset()) = work;
             slot.full().arrive();
         };
         u32 group = attention.layout.group();
-        Schedule<OWN_ROWS>{attention}.deal(attention.layout.kv_heads * shares, [&](Span span, int depth, int share) {
+        Schedule<OWN_ROWS>{attention}.assign(attention.layout.kv_heads * splits, [&](Span span, int depth, int split) {
             Rows<OWN_ROWS> rows(span, OWN_ROWS * (OWNS_KEYS ? (span.len - 1) / OWN_ROWS - depth : depth), attention.window);
-            hand_out(Work{rows, share, int(share / shares), int(share * group / shares), int((share + 1) * group / shares)});
+            publish(Work{rows, split, int(split / splits), int(split * group / splits), int((split + 1) * group / splits)});
         });
-        hand_out(Work{{Span{}, 0, 0}});
+        publish(Work{{Span{}, 0, 0}});
     }
 
     template <class Visit>
     INLINE void for_each_work(const Attention& attention, Visit visit) {
         ROLLED while (true) {
-            auto slot = dealt.next_full();
+            auto slot = scheduled.next_full();
             const Work& work = *(const Work*)(shared + slot.offset());
             Span span = {uniform(work.start), uniform(work.len), uniform(work.prefix)};
             if (span.len == 0) return;
-            Work own = {{span, uniform(work.first), attention.window}, uniform(work.share), uniform(work.kv_head),
+            Work own = {{span, uniform(work.first), attention.window}, uniform(work.split), uniform(work.kv_head),
                         uniform(work.head), uniform(work.heads_end)};
             slot.release();
             visit(*this, own);
@@ -170,17 +170,17 @@ struct Block {
         }
     }
 
-    // Cuts each group of heads into `shares`. For each of this block's tiles, the loading warp runs
+    // Cuts each group of heads into `splits`. For each of this block's tiles, the loading warp runs
     // `load(block, work)`, and the computing warps `compute(block, work)`.
     template <bool OWNS_KEYS, class Load, class Compute>
-    static INLINE void run(const Attention& attention, const TensorMaps& maps, int shares, Load load, Compute compute) {
+    static INLINE void run(const Attention& attention, const TensorMaps& maps, int splits, Load load, Compute compute) {
         if (threadIdx.x == 0) {
-            Dealt::start(), Owned::start(), Streamed::start(), barrier_at(LANDED).start(1);
+            Scheduled::start(), Owned::start(), Streamed::start(), barrier_at(LANDED).start(1);
             UNROLL for (int i = 0; i < 2; i++) barrier_at(SPARE_SIGNALS + 8 * i).start(COMPUTING_WARPS / 2);
             fence_async();
         }
         __syncthreads();
-        Block block = {{maps.gave_up}, {maps.gave_up}, {maps.gave_up}};
+        Block block = {{maps.timed_out}, {maps.timed_out}, {maps.timed_out}};
         int warp = uniform(threadIdx.x / 32);
         if (warp < COMPUTING_WARPS) {
             take_registers<COMPUTING_REGISTERS>();
@@ -188,7 +188,7 @@ struct Block {
         } else {
             give_up_registers<LOADING_REGISTERS>();
             if (warp == COMPUTING_WARPS) block.for_each_work(attention, load);
-            else if (warp == COMPUTING_WARPS + 1) block.template deal<OWNS_KEYS>(attention, shares);
+            else if (warp == COMPUTING_WARPS + 1) block.template assign<OWNS_KEYS>(attention, splits);
         }
     }
 };
@@ -210,7 +210,7 @@ INLINE void start_dots(float (&scores)[N][4], u32 own, u32 streamed) {
 
 // Starts sums += weights * the 16 K rows of a streamed tile.
 template <int K>
-INLINE void start_weighing(float (&sums)[HEAD / 8][4], u32 (&weights)[K][4], u32 streamed) {
+INLINE void start_multiplying(float (&sums)[HEAD / 8][4], u32 (&weights)[K][4], u32 streamed) {
     Operand rows = Operand::down_columns(shared_address(streamed), 16 * K * 128);
     pin(sums), pin(weights);
     products_begin();
@@ -260,7 +260,7 @@ INLINE void write_rows(float (&sums)[HEAD / 8][4], float upper, float lower, cha
     __syncwarp();
     Words<4> pieces[Staging::PIECES];
     UNROLL for (int i = 0; i < Staging::PIECES; i++) pieces[i] = staging.piece(i);
-    rotation.turn_back(TYPE, pieces, staging.col(), [&](int i) { return token + min(staging.row(i), rows - 1); });
+    rotation.rotate_back(TYPE, pieces, staging.col(), [&](int i) { return token + min(staging.row(i), rows - 1); });
     UNROLL for (int i = 0; i < Staging::PIECES; i++) {
         if (staging.row(i) < rows) store_words((u16*)at(matrix, stride, token + staging.row(i), col + staging.col()), pieces[i]);
     }

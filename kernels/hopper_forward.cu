@@ -6,11 +6,11 @@ using Forward = Block<HEAD == 64 ? 2 : 1, 1, HEAD == 64 ? 8 : 5, 1, KEYS>;
 
 // The two warpgroups take turns to start products, so that one's softmax runs beside the other's products.
 struct Turns {
-    u32* gave_up;
+    u32* timed_out;
     u32 group = uniform(threadIdx.x / 128), parity = group ^ 1;
 
     INLINE void take() {
-        barrier_at(SPARE_SIGNALS + 8 * group).await(parity, gave_up);
+        barrier_at(SPARE_SIGNALS + 8 * group).await(parity, timed_out);
         parity ^= 1;
     }
     INLINE void pass() const { barrier_at(SPARE_SIGNALS + 8 * (group ^ 1)).arrive(); }
@@ -32,7 +32,7 @@ hopper_forward(const __grid_constant__ TensorMaps maps, const __grid_constant__ 
         }
     };
 
-    Turns turns = {maps.gave_up};
+    Turns turns = {maps.timed_out};
     auto compute = [&](Forward& block, const Work& work) {
         auto own = block.owned.next_full();
         u32 queries = own.offset() + 128 * group_row(), weights[KEYS / 16][4];
@@ -56,7 +56,7 @@ hopper_forward(const __grid_constant__ TensorMaps maps, const __grid_constant__ 
             pin(scores);
             key = work.key_from<KEYS>(key + KEYS);
         };
-        auto await_weighing = [&](Forward::Slot values) {
+        auto await_output = [&](Forward::Slot values) {
             await_products<0>(), pin(out), pin(weights);
             values.release();
         };
@@ -70,18 +70,18 @@ hopper_forward(const __grid_constant__ TensorMaps maps, const __grid_constant__ 
         if (key >= end) own.release();
         // The total is of the weights as rounded, as in attention_forward.cu.
         round_all(weights, scores, total);
-        // One tile's softmax runs while the tensor cores weigh the values of the tile before.
+        // One tile's softmax runs while the tensor cores multiply the values of the tile before.
         ROLLED while (key < end) {
             keys = block.streamed.next_full(), values = block.streamed.next_full();
             turns.take();
             start_dots(scores, queries, keys.offset());
-            start_weighing(out, weights, values.offset());
+            start_multiplying(out, weights, values.offset());
             turns.pass();
             await_products<1>();
             exponentiate(keys);
             // This branch also keeps the assembler from moving the wait ahead of the softmax.
             if (key >= end) own.release();
-            await_weighing(values);
+            await_output(values);
             if (__any_sync(ALL_LANES, shrink[0] != 1 || shrink[1] != 1)) {
                 UNROLL for (int c = 0; c < HEAD / 8; c++) UNROLL for (int i = 0; i < 4; i++) out[c][i] *= shrink[i / 2];
                 total[0] *= shrink[0], total[1] *= shrink[1];
@@ -89,8 +89,8 @@ hopper_forward(const __grid_constant__ TensorMaps maps, const __grid_constant__ 
             round_all(weights, scores, total);
         }
         values = block.streamed.next_full();
-        start_weighing(out, weights, values.offset());
-        await_weighing(values);
+        start_multiplying(out, weights, values.offset());
+        await_output(values);
 
         UNROLL for (int half = 0; half < 2; half++) {
             int row = query + row_of(0, 2 * half);

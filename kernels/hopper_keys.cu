@@ -1,5 +1,5 @@
 // attention_keys.cu for Hopper. A block owns keys and values, and streams the queries and `d_out` of
-// their group, or of a share of it.
+// their group, or of a split of it.
 #include "hopper_block.cuh"
 
 constexpr int QUERIES = HEAD == 64 ? 128 : 64, SLOTS = 4;
@@ -14,7 +14,7 @@ INLINE Statistics& statistics_in(Keys::Slot slot) { return ((Statistics*)(shared
 
 KERNEL(THREADS, 1)
 hopper_keys(const __grid_constant__ TensorMaps maps, const __grid_constant__ Attention attention,
-            const __grid_constant__ AttentionGradients gradients, const __grid_constant__ Shares shares) {
+            const __grid_constant__ AttentionGradients gradients, const __grid_constant__ Splits splits) {
     const HeadLayout& layout = attention.layout;
 
     auto load = [&](Keys& block, const Work& work) {
@@ -69,8 +69,8 @@ hopper_keys(const __grid_constant__ TensorMaps maps, const __grid_constant__ Att
             }
             round_all(rounded_weights, weights), round_all(rounded_d_scores, d_scores);
             pin(rounded_d_scores);
-            start_weighing(d_values, rounded_weights, d_out);
-            start_weighing(d_keys, rounded_d_scores, queries);
+            start_multiplying(d_values, rounded_weights, d_out);
+            start_multiplying(d_keys, rounded_d_scores, queries);
             await_products<0>(), pin(d_keys), pin(d_values), pin(rounded_weights), pin(rounded_d_scores);
         };
 
@@ -84,12 +84,12 @@ hopper_keys(const __grid_constant__ TensorMaps maps, const __grid_constant__ Att
         own.release();
 
         int token = work.start + key, rows = work.len - key, col = layout.key_col(work.kv_head);
-        if (shares.count > 1) return shares.write(layout, work.share, token, rows, 0, d_keys, d_values);
+        if (splits.count > 1) return splits.write(layout, work.split, token, rows, 0, d_keys, d_values);
         write_rows(d_values, 1, 1, gradients.d_qkv, gradients.d_qkv_stride, token, col + layout.key_to_value(), rows);
         write_rows(d_keys, attention.scale, attention.scale, gradients.d_qkv, gradients.d_qkv_stride, token, col, rows,
                    gradients.rotation);
     };
-    Keys::run<true>(attention, maps, shares.count, load, compute);
+    Keys::run<true>(attention, maps, splits.count, load, compute);
 }
 TILE(hopper_keys, OWN_ROWS)
 SHARED_BYTES(hopper_keys, Keys::END + SLOTS * sizeof(Statistics))

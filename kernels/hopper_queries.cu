@@ -30,7 +30,7 @@ INLINE void correct(float (&d_queries)[HEAD / 8][4], const float (&excess)[2], i
     __syncwarp();
     UNROLL for (int i = 0; i < Staging::PIECES; i++) staging.piece(i) = pieces[i];
     __syncwarp();
-    UNROLL for (int k = 0; k < HEAD / 16; k++) take_back(d_queries + 2 * k, excess[0], excess[1], staging.block(k));
+    UNROLL for (int k = 0; k < HEAD / 16; k++) subtract_excess(d_queries + 2 * k, excess[0], excess[1], staging.block(k));
 }
 
 KERNEL(THREADS, 1)
@@ -87,7 +87,7 @@ hopper_queries(const __grid_constant__ TensorMaps maps, const __grid_constant__ 
             UNROLL for (int n = 0; n < KEYS / 8; n++) UNROLL for (int i = 0; i < 4; i++)
                 d_scores[n][i] = weights[n][i] * (d_scores[n][i] - delta[i / 2]);
             round_all(rounded, d_scores, excess);
-            start_weighing(d_queries, rounded, keys.offset());
+            start_multiplying(d_queries, rounded, keys.offset());
             await_products<0>(), pin(d_queries), pin(rounded);
             keys.release();
         }

@@ -1,14 +1,14 @@
-// Deals tiles to blocks that stay resident. Every block works out its own hand from the spans.
+// Assigns tiles to persistent blocks. Every block works out its own tiles from the spans.
 //
 // A tile's depth counts the tiles of its sequence that it meets besides itself, so it measures its
 // work. Tiles go out deepest first, to the blocks in one order and then in the other, which evens the
-// hands. Heads are dealt a section at a time, so that blocks which run together find what they
+// load. Heads are assigned a section at a time, so that blocks which run together find what they
 // stream in the L2 cache. Each section starts at another block, or the same ones would always get
 // the deepest tiles.
 #pragma once
 #include "attention.cuh"
 
-// With fewer the hands grow uneven, and with more the blocks share less.
+// With fewer the load grows uneven, and with more the blocks share less.
 constexpr u32 ROUNDS_IN_SECTION = 4;
 
 // A whole warp runs this, with a span to each lane.
@@ -49,15 +49,15 @@ struct Schedule {
 
     // Calls `visit(span, depth, head)` for each of this block's tiles.
     template <class Visit>
-    INLINE void deal(u32 heads, Visit visit) const {
+    INLINE void assign(u32 heads, Visit visit) const {
         u32 tiles = tiles_from(0), blocks = gridDim.x, per_section = ROUNDS_IN_SECTION * blocks;
         u32 sections = max((tiles * heads + per_section / 2) / per_section, 1), widest = (heads + sections - 1) / sections;
         ROLLED for (u32 first_head = 0; first_head < heads; first_head += widest) {
-            u32 width = min(widest, heads - first_head), seat = (blockIdx.x + first_head * blocks / heads) % blocks;
-            ROLLED for (u32 item = seat; item < tiles * width; item += 2 * seat + 1) {
+            u32 width = min(widest, heads - first_head), position = (blockIdx.x + first_head * blocks / heads) % blocks;
+            ROLLED for (u32 item = position; item < tiles * width; item += 2 * position + 1) {
                 int2 found = find(item / width);
                 visit(attention.spans[found.x], found.y, first_head + item % width);
-                seat = blocks - 1 - seat;
+                position = blocks - 1 - position;
             }
         }
     }

@@ -2,7 +2,7 @@
 // from the registers. A block takes 16 tokens for all jobs, and its warps share out the channels.
 #include "activation.cuh"
 #include "lora_project.cuh"
-#include "tails.cuh"
+#include "extra_cols.cuh"
 
 constexpr int TOKENS = 16, WARPS = 16, MOST_JOBS = 4;
 
@@ -12,8 +12,8 @@ using Projections = Jobs<Projection, MOST_JOBS>;
 #define FOR_JOBS UNROLL for (int index = 0; index < MOST_JOBS; index++) if (index < jobs.count)
 #define FOR_ROWS UNROLL for (int r = 0; r < 2; r++)
 
-INLINE Floats<8> widened(const Words<4>& words) {
-    return Fetched<8>{{words.word[0], words.word[1], words.word[2], words.word[3]}, TYPE}.widen();
+INLINE Floats<8> to_f32(const Words<4>& words) {
+    return Fetched<8>{{words.word[0], words.word[1], words.word[2], words.word[3]}, TYPE}.to_f32();
 }
 
 // A lane's two tokens, and its sums for them.
@@ -76,10 +76,10 @@ struct Block {
     }
 };
 
-// Blocks after those of the tokens write the tails.
-INLINE bool wrote_tails(const Jobs<Tail>& tails, int tokens) {
+// Blocks after those of the tokens write the extra columns.
+INLINE bool wrote_extra_cols(const Jobs<ExtraCols>& extras, int tokens) {
     u32 blocks = (tokens + TOKENS - 1) / TOKENS;
-    if (blockIdx.x >= blocks) write_tails(tails, blocks);
+    if (blockIdx.x >= blocks) write_extra_cols(extras, blocks);
     return blockIdx.x >= blocks;
 }
 
@@ -88,24 +88,24 @@ struct RmsNorm {
     View x, y;
     const float* weight;
     int width;
-    int team;  // The threads that share a row in norm.cu.
+    int group_size;  // The threads that share a row in norm.cu.
     float epsilon;
 };
 
-// A warp reads one token. It stands in for each warp of the team in turn, so that the bits are those
+// A warp reads one token. It stands in for each warp of the group in turn, so that the bits are those
 // of norm.cu, and for two at once, so that enough loads are in flight to keep the memory busy.
 INLINE float inverse_deviation(const RmsNorm& norm, i64 token) {
     constexpr int LOADS = 4;
     const float* row = (const float*)norm.x.data + token * norm.x.stride;
     int lane = threadIdx.x % 32;
     float of_warp = 0;
-    ROLLED for (int warp = 0; 32 * warp < norm.team; warp += 2) {
+    ROLLED for (int warp = 0; 32 * warp < norm.group_size; warp += 2) {
         float squares[2] = {};
-        ROLLED for (int first = 4 * (32 * warp + lane); first < norm.width; first += 4 * norm.team * LOADS) {
+        ROLLED for (int first = 4 * (32 * warp + lane); first < norm.width; first += 4 * norm.group_size * LOADS) {
             float4 x[2][LOADS] = {};
             UNROLL for (int w = 0; w < 2; w++) UNROLL for (int i = 0; i < LOADS; i++) {
-                int col = first + 128 * w + 4 * norm.team * i;
-                if (32 * (warp + w) < norm.team && col < norm.width) x[w][i] = *(const float4*)(row + col);
+                int col = first + 128 * w + 4 * norm.group_size * i;
+                if (32 * (warp + w) < norm.group_size && col < norm.width) x[w][i] = *(const float4*)(row + col);
             }
             UNROLL for (int w = 0; w < 2; w++) UNROLL for (int i = 0; i < LOADS; i++) {
                 float4 a = x[w][i];
@@ -121,11 +121,11 @@ INLINE float inverse_deviation(const RmsNorm& norm, i64 token) {
 }
 
 KERNEL(32 * WARPS, 1)
-norm_project(const __grid_constant__ Projections jobs, int tokens, const __grid_constant__ Jobs<Tail> tails,
+norm_project(const __grid_constant__ Projections jobs, int tokens, const __grid_constant__ Jobs<ExtraCols> extras,
              const __grid_constant__ RmsNorm norm) {
     static_assert(WARPS == TOKENS);
     __shared__ float of_token[TOKENS];
-    if (wrote_tails(tails, tokens)) return;
+    if (wrote_extra_cols(extras, tokens)) return;
     int warp = threadIdx.x / 32;
     float own = inverse_deviation(norm, min(int(blockIdx.x) * TOKENS + warp, tokens - 1));
     if (threadIdx.x % 32 == 0) of_token[warp] = own;
@@ -163,9 +163,9 @@ TILE(norm_project, TOKENS)
                 base += 32 * WARPS, col += 32 * WARPS)
 
 KERNEL(32 * WARPS, 1)
-activation_project(const __grid_constant__ Projections jobs, int tokens, const __grid_constant__ Jobs<Tail> tails,
+activation_project(const __grid_constant__ Projections jobs, int tokens, const __grid_constant__ Jobs<ExtraCols> extras,
                    const __grid_constant__ Activation op) {
-    if (wrote_tails(tails, tokens)) return;
+    if (wrote_extra_cols(extras, tokens)) return;
     Block block(jobs, tokens);
     block.draw_seeds();
     FOR_CHANNELS {
@@ -176,7 +176,7 @@ activation_project(const __grid_constant__ Projections jobs, int tokens, const _
             up[r] = read_if<4>(inside && op.gated, block.at(op.x, r, op.cols + col));
         }
         FOR_ROWS {
-            y[r] = rounded(activate(widened(gate[r]), widened(up[r]), op.gated));
+            y[r] = rounded(activate(to_f32(gate[r]), to_f32(up[r]), op.gated));
             if (col < op.cols && block.has(r)) store_words(block.at(op.y, r, col), y[r]);
         }
         block.add<ONE_RUN>(y, base);
@@ -197,7 +197,7 @@ activation_backward_project(const __grid_constant__ Projections jobs, int tokens
             dy[r] = read_if<4>(inside, block.at(op.dy, r, col));
         }
         FOR_ROWS {
-            ActivationGradients found(widened(gate[r]), widened(up[r]), widened(dy[r]), op.gated);
+            ActivationGradients found(to_f32(gate[r]), to_f32(up[r]), to_f32(dy[r]), op.gated);
             gate[r] = rounded(found.d_gate), up[r] = rounded(found.d_up);
             if (col >= op.cols || !block.has(r)) continue;
             store_words(block.at(op.dx, r, col), gate[r]);

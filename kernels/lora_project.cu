@@ -1,7 +1,7 @@
 // The adapters' first product as a pass of its own, for up to RANK ranks a job. A block takes 32
 // tokens, and its warps share out the channels.
 #include "lora_project.cuh"
-#include "tails.cuh"
+#include "extra_cols.cuh"
 
 constexpr int TOKENS = 32, CHUNKS = RANK / 16, WARPS = RANK == 16 ? 16 : 8, STEPS = RANK == 16 ? 2 : 1;
 
@@ -40,12 +40,12 @@ INLINE void project(const Jobs<Projection>& jobs, int tokens) {
     }
 }
 
-// Blocks after those of the tokens write the tails.
+// Blocks after those of the tokens write the extra columns.
 KERNEL(32 * WARPS, 1)
-lora_project(const __grid_constant__ Jobs<Projection> jobs, int tokens, const __grid_constant__ Jobs<Tail> tails) {
+lora_project(const __grid_constant__ Jobs<Projection> jobs, int tokens, const __grid_constant__ Jobs<ExtraCols> extras) {
     u32 blocks = (tokens + TOKENS - 1) / TOKENS * jobs.count;
     if (blockIdx.x < blocks) project<false>(jobs, tokens);
-    else write_tails(tails, blocks);
+    else write_extra_cols(extras, blocks);
 }
 TILE(lora_project, TOKENS)
 

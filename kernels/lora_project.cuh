@@ -8,7 +8,7 @@ struct Projection {
     const u16* x;
     const u16* matrix;  // A [rank, channels], or B [channels, rank]
     u16* out;           // Padded with zeros to a multiple of 16 columns.
-    u16* copy;          // Of `out`, for the input's tail. May be absent.
+    u16* copy;          // Of `out`, for the input's extra columns. May be absent.
     Mask mask;
     int x_stride, matrix_stride, out_stride, copy_stride, channels, rank;
     int first_channel;  // Where `x` starts in the whole input.

@@ -13,15 +13,15 @@ struct Norm {
 };
 
 // The threads that share one run.
-struct Team {
+struct ThreadGroup {
     u32 run, row;
-    int first_col, member, size;
+    int first_col, rank, size;
     bool is_warp;
 
-    INLINE explicit Team(const Norm& norm) : is_warp(norm.warp_per_run) {
+    INLINE explicit ThreadGroup(const Norm& norm) : is_warp(norm.warp_per_run) {
         run = is_warp ? blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32 : blockIdx.x;
         size = is_warp ? 32 : blockDim.x;
-        member = is_warp ? threadIdx.x % 32 : threadIdx.x;
+        rank = is_warp ? threadIdx.x % 32 : threadIdx.x;
         row = run / norm.runs_per_row;
         first_col = run % norm.runs_per_row * norm.width;
     }
@@ -33,52 +33,52 @@ struct Team {
     }
 };
 
-#define FOR_COLUMNS ROLLED for (int col = 4 * team.member, count; (count = norm.width - col) > 0; col += 4 * team.size)
+#define FOR_COLUMNS ROLLED for (int col = 4 * group.rank, count; (count = norm.width - col) > 0; col += 4 * group.size)
 
-INLINE float mean_of(const Norm& norm, const Team& team) {
+INLINE float mean_of(const Norm& norm, const ThreadGroup& group) {
     if (!norm.centered) return 0;
     float sum = 0;
     FOR_COLUMNS {
-        Floats<4> x = team.read(norm.x, col, count).widen();
+        Floats<4> x = group.read(norm.x, col, count).to_f32();
         sum += (x[0] + x[1]) + (x[2] + x[3]);
     }
-    return team.sum(sum) / norm.width;
+    return group.sum(sum) / norm.width;
 }
 
-INLINE float inverse_deviation(const Norm& norm, const Team& team, float squares) {
-    return 1 / sqrtf(team.sum(squares) / norm.width + norm.epsilon);
+INLINE float inverse_deviation(const Norm& norm, const ThreadGroup& group, float squares) {
+    return 1 / sqrtf(group.sum(squares) / norm.width + norm.epsilon);
 }
 
 // Writes y and `skip` = skip_scale * y; or, without y, each run's mean and inverse deviation.
 KERNEL(512) norm_forward(Norm norm, View y, View skip, float skip_scale, float2* statistics) {
-    Team team(norm);
-    if (team.run >= norm.runs) return;
-    float mean = mean_of(norm, team), squares = 0;
+    ThreadGroup group(norm);
+    if (group.run >= norm.runs) return;
+    float mean = mean_of(norm, group), squares = 0;
     FOR_COLUMNS {
-        Floats<4> x = team.read(norm.x, col, count).widen();
+        Floats<4> x = group.read(norm.x, col, count).to_f32();
         UNROLL for (int i = 0; i < 4; i++) if (i < count) squares = fmaf(x[i] - mean, x[i] - mean, squares);
     }
-    float inverse = inverse_deviation(norm, team, squares);
+    float inverse = inverse_deviation(norm, group, squares);
     if (!y.data) {
-        if (team.member == 0) statistics[team.run] = {mean, inverse};
+        if (group.rank == 0) statistics[group.run] = {mean, inverse};
         return;
     }
     skip.type = F32;
     FOR_COLUMNS {
         Floats<4> weight = load<4>(vector_of(norm.weight), 0, col, count), bias = {};
         if (norm.bias) bias = load<4>(vector_of(norm.bias), 0, col, count);
-        Floats<4> x = team.read(norm.x, col, count).widen();
+        Floats<4> x = group.read(norm.x, col, count).to_f32();
         UNROLL for (int i = 0; i < 4; i++) x[i] = (x[i] - mean) * inverse * weight[i] + bias[i];
-        team.write(y, col, count, x);
+        group.write(y, col, count, x);
         if (!skip.data) continue;
         UNROLL for (int i = 0; i < 4; i++) x[i] *= skip_scale;
-        team.write(skip, col, count, x);
+        group.write(skip, col, count, x);
     }
 }
 
 enum Skip : int { NONE, AROUND, THROUGH };
 
-struct Gradients {
+struct NormGradients {
     View dy, dx;
     Skip skip;
     float skip_scale;
@@ -88,11 +88,12 @@ struct Gradients {
 struct Terms {
     Floats<4> centered, scaled, carried;  // x - mean, weight * (gradient of y), what goes around the norm
 
-    INLINE Terms(const Norm& norm, const Team& team, const Gradients& of, float mean, int col, int count, bool carry) {
-        Fetched<4> x = team.read(norm.x, col, count), dy = team.read(of.dy, col, count), dx = {{}, F32};
-        if (of.skip == THROUGH || (carry && of.skip == AROUND)) dx = team.read(of.dx, col, count);
+    INLINE Terms(const Norm& norm, const ThreadGroup& group, const NormGradients& of, float mean, int col, int count,
+                 bool carry) {
+        Fetched<4> x = group.read(norm.x, col, count), dy = group.read(of.dy, col, count), dx = {{}, F32};
+        if (of.skip == THROUGH || (carry && of.skip == AROUND)) dx = group.read(of.dx, col, count);
         Floats<4> weight = load<4>(vector_of(norm.weight), 0, col, count);
-        centered = x.widen(), scaled = dy.widen(), carried = dx.widen();
+        centered = x.to_f32(), scaled = dy.to_f32(), carried = dx.to_f32();
         UNROLL for (int i = 0; i < 4; i++) {
             if (of.skip == THROUGH) scaled[i] += of.skip_scale * carried[i], carried[i] = 0;
             centered[i] = i < count ? centered[i] - mean : 0;
@@ -101,35 +102,35 @@ struct Terms {
     }
 };
 
-KERNEL(512) norm_backward(Norm norm, Gradients gradients, View dx_copy) {
-    Team team(norm);
-    if (team.run >= norm.runs) return;
-    float mean = mean_of(norm, team), squares = 0, along = 0, total = 0;
+KERNEL(512) norm_backward(Norm norm, NormGradients gradients, View dx_copy) {
+    ThreadGroup group(norm);
+    if (group.run >= norm.runs) return;
+    float mean = mean_of(norm, group), squares = 0, along = 0, total = 0;
     FOR_COLUMNS {
-        Terms terms(norm, team, gradients, mean, col, count, false);
+        Terms terms(norm, group, gradients, mean, col, count, false);
         UNROLL for (int i = 0; i < 4; i++) {
             squares += terms.centered[i] * terms.centered[i];
             along += terms.scaled[i] * terms.centered[i];
             total += terms.scaled[i];
         }
     }
-    float inverse = inverse_deviation(norm, team, squares);
-    along = team.sum(along) / norm.width * inverse * inverse;
-    total = norm.centered ? team.sum(total) / norm.width : 0;
+    float inverse = inverse_deviation(norm, group, squares);
+    along = group.sum(along) / norm.width * inverse * inverse;
+    total = norm.centered ? group.sum(total) / norm.width : 0;
     FOR_COLUMNS {
-        Terms terms(norm, team, gradients, mean, col, count, true);
+        Terms terms(norm, group, gradients, mean, col, count, true);
         Floats<4> dx;
         UNROLL for (int i = 0; i < 4; i++)
             dx[i] = terms.carried[i] + inverse * (terms.scaled[i] - total - terms.centered[i] * along);
-        team.write(gradients.dx, col, count, dx);
-        if (dx_copy.data) team.write(dx_copy, col, count, dx);
+        group.write(gradients.dx, col, count, dx);
+        if (dx_copy.data) group.write(dx_copy, col, count, dx);
     }
 }
 
 // Adds up the gradients of a weight and a bias; the latter also serves a projection's bias.
 // A block takes 32 columns. Where several share the runs, each writes its sums to a row of its own.
 KERNEL(512, 1)
-column_gradients(Norm norm, Gradients gradients, const float2* statistics, float* d_weight, float* d_bias) {
+column_gradients(Norm norm, NormGradients gradients, const float2* statistics, float* d_weight, float* d_bias) {
     constexpr int WARPS = 16;
     __shared__ float2 of_warp[WARPS][32];
     int warp = threadIdx.x / 32, lane = threadIdx.x % 32, channel = blockIdx.x * 32 + lane;

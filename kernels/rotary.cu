@@ -2,9 +2,9 @@
 #include "heads.cuh"
 #include "rotary.cuh"
 
-INLINE void turn(float& a, float& b, float cosine, float sine) {
-    float first = turned(a, b, cosine, -sine);
-    b = turned(b, a, cosine, sine);
+INLINE void rotate(float& a, float& b, float cosine, float sine) {
+    float first = rotated(a, b, cosine, -sine);
+    b = rotated(b, a, cosine, sine);
     a = first;
 }
 
@@ -34,7 +34,7 @@ KERNEL(256) rotary(View qkv, HeadLayout layout, int adjacent, const float* table
     u32 position = positions[cell.row * axes + axis];
     bool known = position < table_rows;
     // The cosines or the sines of this thread's four pairs.
-    auto waves = [&](int start) -> Floats<4> {
+    auto trig = [&](int start) -> Floats<4> {
         View angles = {(char*)(table + start), 2 * pairs, F32};
         if (!known) return {NAN, NAN, NAN, NAN};
         if (!adjacent) return load<4>(angles, position, channel, first_count);
@@ -42,19 +42,19 @@ KERNEL(256) rotary(View qkv, HeadLayout layout, int adjacent, const float* table
         Floats<2> high = load<2>(angles, position, (channel + apart) / 2, second_count / 2);
         return {low[0], low[1], high[0], high[1]};
     };
-    Floats<4> cosine = waves(0), sine = waves(pairs);
+    Floats<4> cosine = trig(0), sine = trig(pairs);
     UNROLL for (int i = 0; i < 4; i++) sine[i] *= direction;
 
     UNROLL for (int h = 0; h < HEADS; h++) {
         if (first_head + h >= heads) return;
-        Floats<4> a = first[h].widen(), b = second[h].widen();
+        Floats<4> a = first[h].to_f32(), b = second[h].to_f32();
         if (adjacent) {
             UNROLL for (int i = 0; i < 2; i++) {
-                turn(a[2 * i], a[2 * i + 1], cosine[i], sine[i]);
-                turn(b[2 * i], b[2 * i + 1], cosine[2 + i], sine[2 + i]);
+                rotate(a[2 * i], a[2 * i + 1], cosine[i], sine[i]);
+                rotate(b[2 * i], b[2 * i + 1], cosine[2 + i], sine[2 + i]);
             }
         } else {
-            UNROLL for (int i = 0; i < 4; i++) turn(a[i], b[i], cosine[i], sine[i]);
+            UNROLL for (int i = 0; i < 4; i++) rotate(a[i], b[i], cosine[i], sine[i]);
         }
         store(qkv, cell.row, cols[h], first_count, a);
         store(qkv, cell.row, cols[h] + apart, second_count, b);

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::DType::{self, F32, U8, U32};
 use super::nf4::{BLOCK, GROUP, Nf4Weight, Scales};
 use super::op::*;
-use super::{Matrix, Place};
+use super::{Matrix, Placement};
 
 /// An operation whose views are in bounds and of the documented shapes and types, and whose outputs
 /// overlap nothing except where [`Op`] allows one view in two roles.
@@ -14,15 +14,18 @@ pub struct Checked<'a>(&'a Op<'a>);
 
 impl<'a> Checked<'a> {
     /// `locate` says where a view lies, or fails if it is out of bounds.
-    pub(super) fn new(op: &'a Op<'a>, locate: impl Fn(Matrix) -> Result<Place>) -> Result<Self> {
-        let Operands { reads, writes } = Operands::of(op)?;
+    pub(super) fn new(
+        op: &'a Op<'a>,
+        locate: impl Fn(Matrix) -> Result<Placement>,
+    ) -> Result<Self> {
+        let Accesses { reads, writes } = Accesses::of(op)?;
         for &view in reads.iter().chain(&writes) {
             let pageable = match op {
                 Op::Zero(_) => true,
                 Op::AdamW(update) => [update.first_moments, update.second_moments].contains(&view),
                 _ => false,
             };
-            ensure!(locate(view)? == Place::Device || pageable, "{view:?} is on the host");
+            ensure!(locate(view)? == Placement::Device || pageable, "{view:?} is on the host");
         }
         for (index, &output) in writes.iter().enumerate() {
             for &other in reads.iter().chain(&writes[..index]) {
@@ -38,7 +41,7 @@ impl<'a> Checked<'a> {
 
     /// Every view that the operation changes.
     pub fn outputs(self) -> Vec<Matrix> {
-        Operands::of(self.0).map(|operands| operands.writes).unwrap_or_default()
+        Accesses::of(self.0).map(|operands| operands.writes).unwrap_or_default()
     }
 }
 
@@ -67,12 +70,12 @@ fn layout_fits(layout: HeadLayout, qkv: Matrix) -> Result<Matrix> {
 }
 
 #[derive(Default)]
-struct Operands {
+struct Accesses {
     reads: Vec<Matrix>,
     writes: Vec<Matrix>,
 }
 
-impl Operands {
+impl Accesses {
     fn of(op: &Op<'_>) -> Result<Self> {
         let mut all = Self::default();
         match *op {
@@ -132,12 +135,13 @@ impl Operands {
                     (Some(y), Some(residual)) => all.in_place(shaped(residual, shape, F32)?, y),
                     (y, _) => all.writes.extend(y),
                 }
-                if linear.room > 0 {
-                    all.writes.push(float(linear.beside_x(), (linear.x.rows, linear.room))?);
+                if linear.extra_cols > 0 {
+                    all.writes.push(float(linear.beside_x(), (linear.x.rows, linear.extra_cols))?);
                 }
             }
             Op::LinearBackward { linear, dy, dx } => {
-                let (shape, x) = (all.linear(linear, true)?, linear.x);
+                let shape = all.linear(linear, true)?;
+                let x = linear.x;
                 all.reads.push(shaped(dy, shape, x.dtype)?);
                 all.writes.extend(dx.map(|dx| shaped(dx, x.shape(), x.dtype)).transpose()?);
             }
@@ -178,7 +182,8 @@ impl Operands {
                 all.writes.extend(outputs);
             }
             Op::AttentionBackward { attention, d_out, d_qkv } => {
-                let (outputs, qkv) = (all.attention(attention, 0)?, attention.qkv);
+                let outputs = all.attention(attention, 0)?;
+                let qkv = attention.qkv;
                 all.reads.extend(outputs);
                 all.reads.push(shaped(d_out, attention.out.shape(), qkv.dtype)?);
                 all.writes.push(shaped(d_qkv, qkv.shape(), qkv.dtype)?);

@@ -10,8 +10,8 @@ use bytemuck::Pod;
 
 use super::dry::Dry;
 use super::{
-    Backend, BufferId, Checked, Collective, DType, ExpandedLength, Extents, GraphKey, Graphs,
-    Limits, LinearShape, Links, Matrix, Op, Place, Profile, Turn,
+    Backend, BufferId, Checked, Collective, Communicator, DType, ExpandedLength, Extents,
+    GraphAction, GraphKey, Graphs, LinearShape, Matrix, Op, PeakRates, Placement, Profile,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,8 +30,8 @@ pub enum Purpose {
 }
 
 impl Purpose {
-    fn place(self) -> Place {
-        if self == Self::PagedOptimizer { Place::Host } else { Place::Device }
+    fn place(self) -> Placement {
+        if self == Self::PagedOptimizer { Placement::Host } else { Placement::Device }
     }
 }
 
@@ -81,8 +81,8 @@ impl Device {
         self.backend.peak_flops(dtype)
     }
 
-    pub fn limits(&mut self, dtype: DType) -> Limits {
-        Limits { flops: self.peak_flops(dtype), bytes: self.backend.peak_bandwidth() }
+    pub fn limits(&mut self, dtype: DType) -> PeakRates {
+        PeakRates { flops: self.peak_flops(dtype), bytes: self.backend.peak_bandwidth() }
     }
 
     /// A contiguous matrix in a buffer of its own, with undefined contents.
@@ -236,9 +236,9 @@ impl Device {
             return pass(self);
         };
         let done = match self.call(|backend| graphs(backend)?.begin(key))? {
-            Turn::Replayed => true,
-            Turn::Direct => false,
-            Turn::Capture => {
+            GraphAction::Replayed => true,
+            GraphAction::Direct => false,
+            GraphAction::Capture => {
                 let recorded = pass(self);
                 self.call(|backend| graphs(backend)?.end_capture(key, recorded))?
             }
@@ -250,25 +250,25 @@ impl Device {
         self.call(|backend| backend.synchronize())
     }
 
-    pub fn has_links(&mut self) -> bool {
-        self.backend.links().is_some()
+    pub fn has_communicator(&mut self) -> bool {
+        self.backend.communicator().is_some()
     }
 
-    pub fn links_version(&mut self) -> Result<String> {
-        self.call(|backend| links(backend)?.version())
+    pub fn communicator_version(&mut self) -> Result<String> {
+        self.call(|backend| communicator(backend)?.version())
     }
 
-    pub fn invite(&mut self) -> Result<Vec<u8>> {
-        self.call(|backend| links(backend)?.invite())
+    pub fn unique_id(&mut self) -> Result<Vec<u8>> {
+        self.call(|backend| communicator(backend)?.unique_id())
     }
 
-    pub fn join(&mut self, invitation: &[u8], rank: usize, ranks: usize) -> Result<()> {
-        self.call(|backend| links(backend)?.join(invitation, rank, ranks))
+    pub fn init_rank(&mut self, unique_id: &[u8], rank: usize, world_size: usize) -> Result<()> {
+        self.call(|backend| communicator(backend)?.init_rank(unique_id, rank, world_size))
     }
 
     pub fn collective(&mut self, kind: Collective, vector: Matrix) -> Result<()> {
         self.locate(vector)?;
-        self.call(|backend| links(backend)?.collective(kind, vector))
+        self.call(|backend| communicator(backend)?.collective(kind, vector))
     }
 
     /// For another thread to watch: counts up as each call that may wait for the device begins and
@@ -300,7 +300,7 @@ impl Device {
         }
     }
 
-    fn locate(&self, view: Matrix) -> Result<Place> {
+    fn locate(&self, view: Matrix) -> Result<Placement> {
         let buffer = self.buffers.get(view.buffer.0).copied().flatten();
         let (bytes, purpose) = buffer.with_context(|| format!("{view:?} has no buffer"))?;
         let rows_before = view.rows.saturating_sub(1) as u128;
@@ -317,8 +317,8 @@ impl Device {
     }
 }
 
-fn links(backend: &mut dyn Backend) -> Result<&mut dyn Links> {
-    backend.links().context("the device has no links of its own")
+fn communicator(backend: &mut dyn Backend) -> Result<&mut dyn Communicator> {
+    backend.communicator().context("the device has no communicator")
 }
 
 fn graphs(backend: &mut dyn Backend) -> Result<&mut dyn Graphs> {

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use super::{Backend, BufferId, Checked, DType, ExpandedLength, Extents, Place};
+use super::{Backend, BufferId, Checked, ExpandedLength, Extents, Placement};
 
 pub(super) struct Dry(pub ExpandedLength);
 
@@ -11,11 +11,7 @@ impl Backend for Dry {
         "forecast".into()
     }
 
-    fn peak_flops(&mut self, _: DType) -> Option<f64> {
-        None
-    }
-
-    fn allocate(&mut self, _: BufferId, _: usize, _: Place) -> Result<()> {
+    fn allocate(&mut self, _: BufferId, _: usize, _: Placement) -> Result<()> {
         Ok(())
     }
 

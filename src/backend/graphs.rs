@@ -6,7 +6,7 @@ use anyhow::Result;
 pub type GraphKey = [usize; 7];
 
 /// What is left for the caller to do with a pass.
-pub enum Turn {
+pub enum GraphAction {
     /// Nothing: its graph has been launched.
     Replayed,
     /// Run its operations.
@@ -16,7 +16,7 @@ pub enum Turn {
 }
 
 pub trait Graphs {
-    fn begin(&mut self, key: GraphKey) -> Result<Turn>;
+    fn begin(&mut self, key: GraphKey) -> Result<GraphAction>;
 
     /// Launches the new graph. Returns false if there is none, as when `recorded` is an error:
     /// nothing has run then.

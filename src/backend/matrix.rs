@@ -26,6 +26,15 @@ impl DType {
         matches!(self, Self::F32 | Self::Bf16 | Self::F16)
     }
 
+    /// The widest relative gap between neighbouring values. Whole numbers count as float32.
+    pub fn epsilon(self) -> f32 {
+        match self {
+            Self::Bf16 => bf16::EPSILON.to_f32(),
+            Self::F16 => f16::EPSILON.to_f32(),
+            Self::F32 | Self::U32 | Self::U8 => f32::EPSILON,
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::F32 => "float32",

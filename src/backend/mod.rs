@@ -4,6 +4,7 @@
 //! a [`Device`], which checks every shape first.
 
 mod check;
+mod communicator;
 pub mod conformance;
 pub mod cpu;
 pub mod cuda;
@@ -12,7 +13,6 @@ mod dropout;
 mod dry;
 mod extents;
 mod graphs;
-mod links;
 mod matrix;
 pub mod nf4;
 pub mod op;
@@ -22,21 +22,21 @@ pub mod reference;
 use anyhow::Result;
 
 pub use check::Checked;
+pub use communicator::{Collective, Communicator};
 pub use device::{Device, MemoryUse, Purpose};
 pub use dropout::{Dropout, mix, noise};
 pub use extents::{Extents, LinearShape};
-pub use graphs::{GraphKey, Graphs, Turn};
-pub use links::{Collective, Links};
+pub use graphs::{GraphAction, GraphKey, Graphs};
 pub use matrix::{BufferId, DType, Matrix};
 pub use op::Op;
-pub use profile::{Limits, Profile, Rate, Timed, Work};
+pub use profile::{PeakRates, Profile, Rate, Timed, Workload};
 
 /// A function of the shape and the compute type alone, so that a forecast needs no device.
 pub type ExpandedLength = fn(&LinearShape, DType) -> usize;
 
 /// Where a buffer lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum Placement {
     Device,
     /// Pinned host memory beside a GPU. Only transfers, [`Op::Zero`] and AdamW's moments use it.
     Host,
@@ -51,7 +51,9 @@ pub trait Backend: Send {
     fn name(&self) -> String;
 
     /// Dense multiply-add rate in FLOP/s: measured on a CPU, from the datasheet on a GPU.
-    fn peak_flops(&mut self, dtype: DType) -> Option<f64>;
+    fn peak_flops(&mut self, _dtype: DType) -> Option<f64> {
+        None
+    }
 
     /// The most bytes that memory can move in a second.
     fn peak_bandwidth(&self) -> Option<f64> {
@@ -59,7 +61,7 @@ pub trait Backend: Send {
     }
 
     /// Makes a buffer with undefined contents, aligned to at least 64 bytes. An id may be reused once freed.
-    fn allocate(&mut self, buffer: BufferId, bytes: usize, place: Place) -> Result<()>;
+    fn allocate(&mut self, buffer: BufferId, bytes: usize, place: Placement) -> Result<()>;
 
     fn free(&mut self, buffer: BufferId) -> Result<()>;
 
@@ -105,7 +107,7 @@ pub trait Backend: Send {
     }
 
     /// `None` when data for other processes has to go through the host.
-    fn links(&mut self) -> Option<&mut dyn Links> {
+    fn communicator(&mut self) -> Option<&mut dyn Communicator> {
         None
     }
 }

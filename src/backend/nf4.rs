@@ -28,6 +28,16 @@ pub const LEVELS: [f32; 16] = [
     1.0,
 ];
 
+/// The largest float32 share of a block's maximum that each code stands for.
+pub fn upper_bounds() -> [f32; 16] {
+    std::array::from_fn(|code| {
+        let above = LEVELS.get(code + 1).map_or(f64::INFINITY, |&level| level.into());
+        let midpoint = f64::from(LEVELS[code]).midpoint(above);
+        let rounded = midpoint as f32;
+        if f64::from(rounded) > midpoint { rounded.next_down() } else { rounded }
+    })
+}
+
 /// A quantised `[rows, cols]` matrix. Element `i` is `LEVELS[code] * scale[i / BLOCK]`, computed in
 /// float32 and then rounded to the compute type.
 #[derive(Clone, Copy, Debug)]

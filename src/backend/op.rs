@@ -296,7 +296,7 @@ pub enum Pairing {
     Adjacent,
 }
 
-/// Rotates queries and keys in place. Axis `a` turns channels `a·w..(a+1)·w` of each head.
+/// Rotates queries and keys in place. Axis `a` rotates channels `a·w..(a+1)·w` of each head.
 #[derive(Clone, Copy, Debug)]
 pub struct Rotary {
     pub qkv: Matrix,
@@ -306,7 +306,7 @@ pub struct Rotary {
     pub table: Matrix,
     /// Contiguous `U32 [T, axes]`: rows of `table`.
     pub positions: Matrix,
-    /// Turns the other way, which is the backward pass.
+    /// Rotates the other way, which is the backward pass.
     pub inverse: bool,
 }
 
@@ -350,12 +350,12 @@ impl Spans {
         device.upload(self.table(), &self.list)
     }
 
-    /// Adds empty spans, up to `count` in all if there is room, so that passes with different numbers
+    /// Adds empty spans, up to `count` in all if the table holds them, so that passes with different numbers
     /// of sequences make the same launches. Only for a device that has graphs.
     pub fn pad(&mut self, device: &mut Device, count: usize) -> Result<()> {
         ensure!(device.has_graphs(), "{} takes no empty spans", device.name());
-        let (first, empty) =
-            (self.list.len(), Span { start: self.tokens() as u32, len: 0, prefix: 0 });
+        let first = self.list.len();
+        let empty = Span { start: self.tokens() as u32, len: 0, prefix: 0 };
         self.list.resize(count.clamp(first, self.table.rows), empty);
         let added = first..self.list.len();
         if added.is_empty() {

@@ -4,7 +4,7 @@ use std::fmt;
 
 /// What cannot be avoided, in the unit of whatever bounds it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Work {
+pub enum Workload {
     Flops(f64),
     /// Each operand once if it is read, and once if it is written.
     Bytes(f64),
@@ -17,7 +17,7 @@ pub struct Timed {
     pub calls: usize,
     pub seconds: f64,
     /// Absent unless every call stated it.
-    pub work: Option<Work>,
+    pub work: Option<Workload>,
 }
 
 /// Calls, gathered by name.
@@ -25,15 +25,19 @@ pub struct Timed {
 pub struct Profile(Vec<Timed>);
 
 impl Profile {
-    pub fn add(&mut self, name: &str, seconds: f64, work: Option<Work>) {
+    pub fn add(&mut self, name: &str, seconds: f64, work: Option<Workload>) {
         let Some(known) = self.0.iter_mut().find(|known| known.name == name) else {
             return self.0.push(Timed { name: name.into(), calls: 1, seconds, work });
         };
         known.calls += 1;
         known.seconds += seconds;
         known.work = match (known.work, work) {
-            (Some(Work::Flops(sum)), Some(Work::Flops(more))) => Some(Work::Flops(sum + more)),
-            (Some(Work::Bytes(sum)), Some(Work::Bytes(more))) => Some(Work::Bytes(sum + more)),
+            (Some(Workload::Flops(sum)), Some(Workload::Flops(more))) => {
+                Some(Workload::Flops(sum + more))
+            }
+            (Some(Workload::Bytes(sum)), Some(Workload::Bytes(more))) => {
+                Some(Workload::Bytes(sum + more))
+            }
             _ => None,
         };
     }
@@ -46,16 +50,16 @@ impl Profile {
 
 /// The most that a device can do in a second, where that is known.
 #[derive(Clone, Copy)]
-pub struct Limits {
+pub struct PeakRates {
     pub flops: Option<f64>,
     pub bytes: Option<f64>,
 }
 
-impl Limits {
-    pub fn rate(self, work: Work, seconds: f64) -> Rate {
+impl PeakRates {
+    pub fn rate(self, work: Workload, seconds: f64) -> Rate {
         let (amount, unit, limit) = match work {
-            Work::Flops(flops) => (flops, "FLOP", self.flops),
-            Work::Bytes(bytes) => (bytes, "B", self.bytes),
+            Workload::Flops(flops) => (flops, "FLOP", self.flops),
+            Workload::Bytes(bytes) => (bytes, "B", self.bytes),
         };
         let per_second = amount / seconds;
         Rate { per_second, unit, share: limit.map(|limit| per_second / limit) }
@@ -91,15 +95,15 @@ mod tests {
     fn each_kind_of_work_is_set_against_its_own_limit() {
         let mut profile = Profile::default();
         for (name, seconds, work) in [
-            ("copy", 0.25, Some(Work::Bytes(1e11))),
-            ("product", 1.0, Some(Work::Flops(6e14))),
+            ("copy", 0.25, Some(Workload::Bytes(1e11))),
+            ("product", 1.0, Some(Workload::Flops(6e14))),
             ("partly known", 0.1, None),
-            ("copy", 0.25, Some(Work::Bytes(2e11))),
-            ("partly known", 0.1, Some(Work::Bytes(1.0))),
+            ("copy", 0.25, Some(Workload::Bytes(2e11))),
+            ("partly known", 0.1, Some(Workload::Bytes(1.0))),
         ] {
             profile.add(name, seconds, work);
         }
-        let limits = Limits { flops: Some(1e15), bytes: Some(2e12) };
+        let limits = PeakRates { flops: Some(1e15), bytes: Some(2e12) };
         let rate = |it: Timed| Some(limits.rate(it.work?, it.seconds).to_string());
         let rates = Vec::from_iter(profile.slowest_first().into_iter().map(rate));
         let expected = ["600.00 TFLOP/s  60% of the limit", "600.00 GB/s     30% of the limit"];

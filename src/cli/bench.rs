@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::flags::{training_keys, training_words};
 use super::{Outcome, Phase};
 use crate::args::{Length, Plan};
-use crate::backend::{Limits, Timed, Work, cpu};
+use crate::backend::{PeakRates, Timed, Workload, cpu};
 use crate::model::Architecture;
 use crate::report::Reporter;
 use crate::train::bench;
@@ -92,19 +92,19 @@ pub fn run(matches: &ArgMatches) -> Outcome {
     Ok(())
 }
 
-fn as_object(&Timed { ref name, calls, seconds, work }: &Timed, limits: Limits) -> Value {
+fn as_object(&Timed { ref name, calls, seconds, work }: &Timed, limits: PeakRates) -> Value {
     let mut object = json!({ "name": name, "calls": calls, "seconds": seconds });
     if let Some(work) = work {
         match work {
-            Work::Flops(flops) => object["flops"] = flops.into(),
-            Work::Bytes(bytes) => object["bytes"] = bytes.into(),
+            Workload::Flops(flops) => object["flops"] = flops.into(),
+            Workload::Bytes(bytes) => object["bytes"] = bytes.into(),
         }
         object["share_of_limit"] = limits.rate(work, seconds).share.into();
     }
     object
 }
 
-fn print_profile(profile: &[Timed], limits: Limits) {
+fn print_profile(profile: &[Timed], limits: PeakRates) {
     let total: f64 = profile.iter().map(|timed| timed.seconds).sum();
     let width = profile.iter().map(|timed| timed.name.len()).max().unwrap_or(0);
     for &Timed { ref name, calls, seconds, work } in profile {

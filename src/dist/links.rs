@@ -20,12 +20,12 @@ impl Group {
     /// Links the ranks' devices and tests the links. Returns a warning if they needed a restart.
     pub fn connect(&self, device: &mut Device) -> Result<Option<String>> {
         let Some(channel) = &self.channel else { return Ok(None) };
-        channel.pulse.follow(device.calls(), device.has_links());
-        if device.has_links() {
-            self.require_same([("NCCL's version".into(), device.links_version()?)].into())?;
+        channel.pulse.follow(device.calls(), device.has_communicator());
+        if device.has_communicator() {
+            self.require_same([("NCCL's version".into(), device.communicator_version()?)].into())?;
         }
         self.link_and_test(device).inspect_err(|error| {
-            if device.has_links() && nccl::may_use_peer_to_peer() && !channel.has_ended() {
+            if device.has_communicator() && nccl::may_use_peer_to_peer() && !channel.has_ended() {
                 channel.restart_without_peer_to_peer(format!(
                     "{}: {}",
                     self.name(),
@@ -45,10 +45,10 @@ impl Group {
 
     fn link_and_test(&self, device: &mut Device) -> Result<()> {
         let Seat { rank, ranks } = self.seat;
-        if device.has_links() {
-            let invitation = self.lead(|| device.invite())?;
+        if device.has_communicator() {
+            let invitation = self.lead(|| device.unique_id())?;
             self.enter(Phase::Connecting);
-            device.join(&invitation, rank, ranks).with_context(advice)?;
+            device.init_rank(&invitation, rank, ranks).with_context(advice)?;
             self.barrier()?;
         }
         self.enter(Phase::TestingLinks);
@@ -73,7 +73,7 @@ impl Group {
         let (Some(channel), Seat { rank, ranks }) = (&self.channel, self.seat) else {
             return Ok(());
         };
-        if device.has_links() {
+        if device.has_communicator() {
             return device.collective(kind, view).with_context(advice);
         }
         let part = if kind == Collective::AllGather { view.cols / ranks } else { view.cols };

@@ -107,7 +107,7 @@ impl Lengths {
                 x: a.value,
                 parts: &parts,
                 saved: Some(self.saved),
-                room: 0,
+                extra_cols: 0,
                 expanded: None,
             };
             let across = self.across.slice_cols(0..b.value.rows);

@@ -81,7 +81,7 @@ fn a_projections_operands_must_fit_one_another() {
     let adapter = Adapter { a, b, scale: 1.0, dropout: None };
     let good = Projection { weight: Weight::Nf4(weight), bias: None, adapter: Some(adapter) };
     let mut run = |part, saved, y| {
-        let linear = Linear { x, parts: &[part], saved, room: 0, expanded: None };
+        let linear = Linear { x, parts: &[part], saved, extra_cols: 0, expanded: None };
         device.run(Op::Linear { linear, y: Some(y), residual: None })
     };
     run(good, Some(saved), y).unwrap();
@@ -107,12 +107,12 @@ fn a_projections_operands_must_fit_one_another() {
     assert!(run(good, Some(saved), saved.slice_cols(0..9)).is_err());
 
     let (x, parts) = (matrix(device, 4, 12, Bf16).top(3).slice_cols(0..8), &[good]);
-    let with_room = |room| {
-        let linear = Linear { x, parts, saved: Some(saved), room, expanded: None };
+    let with_extra_cols = |extra_cols| {
+        let linear = Linear { x, parts, saved: Some(saved), extra_cols, expanded: None };
         Op::Linear { linear, y: Some(y), residual: None }
     };
-    device.run(with_room(4)).unwrap();
-    assert_refused(device, with_room(5), "overlaps");
+    device.run(with_extra_cols(4)).unwrap();
+    assert_refused(device, with_extra_cols(5), "overlaps");
 }
 
 #[test]

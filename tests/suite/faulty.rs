@@ -1,7 +1,7 @@
 //! A device that a test can make go wrong.
 
 use anyhow::{Result, ensure};
-use trainer::backend::{Backend, BufferId, Checked, DType, Device, Extents, Matrix, Place};
+use trainer::backend::{Backend, BufferId, Checked, DType, Device, Extents, Matrix, Placement};
 
 /// A backend, with `run` in the hands of a test, and the most bytes that one download may take.
 struct Faulty<F>(Box<dyn Backend>, F, usize);
@@ -15,7 +15,7 @@ impl<F: FnMut(&mut dyn Backend, Checked<'_>) -> Result<()> + Send> Backend for F
         None
     }
 
-    fn allocate(&mut self, buffer: BufferId, bytes: usize, place: Place) -> Result<()> {
+    fn allocate(&mut self, buffer: BufferId, bytes: usize, place: Placement) -> Result<()> {
         self.0.allocate(buffer, bytes, place)
     }
 

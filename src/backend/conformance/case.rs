@@ -4,17 +4,18 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::rig::{Answer, Layout, Rig};
+use super::rig::{Rig, Strides};
+use super::tolerance::CaseOutput;
 use crate::backend::{DType, Device};
 
-type Body = dyn Fn(&mut Rig<'_>) -> Result<()> + Send + Sync;
+type CaseBody = dyn Fn(&mut Rig<'_>) -> Result<()> + Send + Sync;
 
 #[derive(Clone)]
 pub struct Case {
     pub operation: &'static str,
     label: String,
-    body: Arc<Body>,
-    layout: Layout,
+    body: Arc<CaseBody>,
+    strides: Strides,
     pub poison: Option<f32>,
     pub typical: bool,
     pub twice: bool,
@@ -26,8 +27,10 @@ impl Case {
         label: impl Into<String>,
         body: impl Fn(&mut Rig<'_>) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        let (label, body, layout) = (label.into(), Arc::new(body), Layout::Contiguous);
-        Self { operation, label, body, layout, poison: None, typical: false, twice: false }
+        let label = label.into();
+        let body = Arc::new(body);
+        let strides = Strides::Contiguous;
+        Self { operation, label, body, strides, poison: None, typical: false, twice: false }
     }
 
     /// Marks a small case that takes the paths that real training takes.
@@ -40,8 +43,8 @@ impl Case {
         Self { twice: true, ..self }
     }
 
-    pub fn laid_out(self, layout: Layout) -> Self {
-        Self { layout, ..self }
+    pub fn strided(self, strides: Strides) -> Self {
+        Self { strides, ..self }
     }
 
     /// Puts `value` in the middle of each [input](super::rig::Fill::Input).
@@ -50,19 +53,19 @@ impl Case {
     }
 
     pub fn title(&self) -> String {
-        let layout = match self.layout {
-            Layout::Contiguous => "",
-            Layout::Padded => ", strided",
-            Layout::Ragged => ", strided and unaligned",
+        let strides = match self.strides {
+            Strides::Contiguous => "",
+            Strides::Padded => ", strided",
+            Strides::Ragged => ", strided and unaligned",
         };
         let poison = self.poison.map(|value| format!(", with {value}")).unwrap_or_default();
-        format!("{}{layout}{poison}", self.label)
+        format!("{}{strides}{poison}", self.label)
     }
 
-    pub fn answers(&self, device: &mut Device, dtype: DType) -> Result<Vec<Answer>> {
-        let mut rig = Rig::new(device, dtype, self.layout, self.poison);
-        let answers = (self.body)(&mut rig).and_then(|()| rig.answers());
+    pub fn outputs(&self, device: &mut Device, dtype: DType) -> Result<Vec<CaseOutput>> {
+        let mut rig = Rig::new(device, dtype, self.strides, self.poison);
+        let outputs = (self.body)(&mut rig).and_then(|()| rig.outputs());
         let released = rig.release();
-        answers.and_then(|answers| released.map(|()| answers))
+        outputs.and_then(|outputs| released.map(|()| outputs))
     }
 }

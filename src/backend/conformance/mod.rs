@@ -2,7 +2,7 @@
 //!
 //! A case builds its operands, runs its operations and names its outputs. It passes when every
 //! output is within its [tolerance](tolerance::Tolerance) and no other byte has changed. Forward and
-//! backward passes run in one case, since what one saves for the other is the backend's own affair.
+//! backward passes run in one case, since the form of what one saves for the other is up to the backend.
 
 mod case;
 mod cases;
@@ -14,18 +14,19 @@ use anyhow::{Context, Result, ensure};
 use super::reference::Reference;
 use super::{DType, Device};
 use case::Case;
-use rig::{Answer, Layout};
+use rig::Strides;
+use tolerance::CaseOutput;
 
 pub const COMPUTE_TYPES: [DType; 3] = [DType::Bf16, DType::F16, DType::F32];
 
-pub struct Outcome {
+pub struct CaseResult {
     /// The operation under test, with its backward pass if it has one.
     pub operation: &'static str,
     pub case: String,
     pub result: Result<()>,
 }
 
-impl Outcome {
+impl CaseResult {
     /// The case and what went wrong in it, on one line.
     pub fn failure(&self) -> Option<String> {
         let error = self.result.as_ref().err()?;
@@ -37,7 +38,7 @@ impl Outcome {
 /// and the reference's answers are kept for the next run, on any device.
 pub struct Suite {
     dtype: DType,
-    cases: Vec<(Case, Option<Vec<Answer>>)>,
+    cases: Vec<(Case, Option<Vec<CaseOutput>>)>,
 }
 
 impl Suite {
@@ -50,7 +51,7 @@ impl Suite {
     pub fn full(dtype: DType) -> Self {
         let mut cases = cases::all();
         for case in cases::all().into_iter().filter(|case| case.typical) {
-            cases.extend([Layout::Padded, Layout::Ragged].map(|to| case.clone().laid_out(to)));
+            cases.extend([Strides::Padded, Strides::Ragged].map(|to| case.clone().strided(to)));
             cases.extend([f32::NAN, f32::INFINITY].map(|value| case.clone().poisoned(value)));
         }
         cases.sort_by_key(|case| case.operation);
@@ -61,16 +62,16 @@ impl Suite {
         Self { dtype, cases: cases.into_iter().map(|case| (case, None)).collect() }
     }
 
-    /// Keeps the cases whose [`Outcome::operation`] is wanted.
+    /// Keeps the cases whose [`CaseResult::operation`] is wanted.
     pub fn only(mut self, wanted: impl Fn(&str) -> bool) -> Self {
         self.cases.retain(|(case, _)| wanted(case.operation));
         self
     }
 
     /// Runs each case as the iterator reaches it. The cases of one operation are adjacent.
-    pub fn run(&mut self, device: &mut Device) -> impl Iterator<Item = Outcome> {
+    pub fn run(&mut self, device: &mut Device) -> impl Iterator<Item = CaseResult> {
         let dtype = self.dtype;
-        self.cases.iter_mut().map(move |(case, known)| Outcome {
+        self.cases.iter_mut().map(move |(case, known)| CaseResult {
             operation: case.operation,
             case: case.title(),
             result: check(case, known, device, dtype),
@@ -79,7 +80,8 @@ impl Suite {
 
     /// Fails with the device's name and a line for each case that it gets wrong.
     pub fn verify(&mut self, device: &mut Device) -> Result<()> {
-        let (count, dtype) = (self.cases.len(), self.dtype.name());
+        let count = self.cases.len();
+        let dtype = self.dtype.name();
         ensure!(count > 0, "no case is selected");
         let failures: Vec<_> = self.run(device).filter_map(|outcome| outcome.failure()).collect();
         ensure!(
@@ -95,25 +97,26 @@ impl Suite {
 
 fn check(
     case: &Case,
-    known: &mut Option<Vec<Answer>>,
+    known: &mut Option<Vec<CaseOutput>>,
     device: &mut Device,
     dtype: DType,
 ) -> Result<()> {
     let expected = match known {
-        Some(answers) => answers,
+        Some(outputs) => outputs,
         None => {
             let mut reference = Device::new(Box::new(Reference::new()));
-            known.insert(case.answers(&mut reference, dtype).context("the reference failed")?)
+            known.insert(case.outputs(&mut reference, dtype).context("the reference failed")?)
         }
     };
-    let found = case.answers(device, dtype)?;
+    let found = case.outputs(device, dtype)?;
     for (found, expected) in found.iter().zip(expected) {
         let compared = tolerance::compare(found, expected, dtype, case.poison.is_some());
         compared.with_context(|| found.name.clone())?;
     }
     if case.twice {
-        for (first, second) in found.iter().zip(case.answers(device, dtype)?) {
-            ensure!(first.bits() == second.bits(), "{} differs between two runs", first.name);
+        for (first, second) in found.iter().zip(case.outputs(device, dtype)?) {
+            let bits = |of: &CaseOutput| DType::F32.encode(&of.values);
+            ensure!(bits(first) == bits(&second), "{} differs between two runs", first.name);
         }
     }
     Ok(())

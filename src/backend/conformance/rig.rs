@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Result, bail};
 
-use super::tolerance::Tolerance;
+use super::tolerance::{CaseOutput, Tolerance};
 use crate::backend::op::{Op, Parameter, Spans};
 use crate::backend::{DType, Device, Matrix, Purpose, mix};
 
@@ -16,7 +16,7 @@ const MARGIN: usize = 128;
 const UNTOUCHED: [u8; 2] = 0x7f81_u16.to_le_bytes();
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Layout {
+pub enum Strides {
     Contiguous,
     /// Gaps between rows, each of which is aligned.
     Padded,
@@ -34,43 +34,34 @@ pub enum Fill<'a> {
     Values(&'a [f32]),
 }
 
-/// The values of one output.
-pub struct Answer {
-    pub name: String,
-    pub view: Matrix,
-    pub tolerance: Tolerance,
-    pub values: Vec<f32>,
-}
-
-impl Answer {
-    pub fn bits(&self) -> &[u32] {
-        bytemuck::cast_slice(&self.values)
-    }
-}
-
 pub struct Rig<'d> {
     pub device: &'d mut Device,
     /// The compute type.
     pub dtype: DType,
     pub poison: Option<f32>,
-    pub layout: Layout,
+    pub strides: Strides,
     draws: u32,
     /// Each whole buffer, with its first contents.
     buffers: Vec<(Matrix, Vec<u8>)>,
     span_tables: Vec<Matrix>,
     written: Vec<Matrix>,
-    answers: Vec<Answer>,
+    outputs: Vec<CaseOutput>,
 }
 
 impl<'d> Rig<'d> {
-    pub fn new(device: &'d mut Device, dtype: DType, layout: Layout, poison: Option<f32>) -> Self {
-        let (buffers, span_tables, written, answers) = Default::default();
-        Self { device, dtype, poison, layout, draws: 0, buffers, span_tables, written, answers }
+    pub fn new(
+        device: &'d mut Device,
+        dtype: DType,
+        strides: Strides,
+        poison: Option<f32>,
+    ) -> Self {
+        let (buffers, span_tables, written, outputs) = Default::default();
+        Self { device, dtype, poison, strides, draws: 0, buffers, span_tables, written, outputs }
     }
 
-    /// `F32` if `wide`, else the compute type.
-    pub fn float(&self, wide: bool) -> DType {
-        if wide { DType::F32 } else { self.dtype }
+    /// `F32` if `float32`, else the compute type.
+    pub fn float(&self, float32: bool) -> DType {
+        if float32 { DType::F32 } else { self.dtype }
     }
 
     pub fn word(&mut self) -> u32 {
@@ -92,10 +83,10 @@ impl<'d> Rig<'d> {
 
     /// A view with the case's strides.
     pub fn view(&mut self, shape: (usize, usize), dtype: DType, fill: Fill<'_>) -> Result<Matrix> {
-        let stride = match self.layout {
-            Layout::Contiguous => shape.1,
-            Layout::Padded => shape.1.next_multiple_of(16) + 16,
-            Layout::Ragged => (shape.1 + 2) | 1,
+        let stride = match self.strides {
+            Strides::Contiguous => shape.1,
+            Strides::Padded => shape.1.next_multiple_of(16) + 16,
+            Strides::Ragged => (shape.1 + 2) | 1,
         };
         let bytes = self.contents(shape, dtype, fill);
         self.place(Purpose::Staging, shape, stride, dtype, &bytes)
@@ -108,13 +99,15 @@ impl<'d> Rig<'d> {
 
     /// An `F32` vector in host memory.
     pub fn paged(&mut self, values: &[f32]) -> Result<Matrix> {
-        let (cols, bytes) = (values.len(), bytemuck::cast_slice(values));
+        let cols = values.len();
+        let bytes = bytemuck::cast_slice(values);
         self.place(Purpose::PagedOptimizer, (1, cols), cols, DType::F32, bytes)
     }
 
     /// Contiguous `U32` rows of `cols` columns.
     pub fn integers(&mut self, values: &[u32], cols: usize) -> Result<Matrix> {
-        let (shape, bytes) = ((values.len() / cols, cols), bytemuck::cast_slice(values));
+        let shape = (values.len() / cols, cols);
+        let bytes = bytemuck::cast_slice(values);
         self.place(Purpose::Staging, shape, cols, DType::U32, bytes)
     }
 
@@ -153,7 +146,7 @@ impl<'d> Rig<'d> {
     /// Makes `view` an output, to be read when the case has ended.
     pub fn expect(&mut self, name: &str, view: Matrix, tolerance: Tolerance) {
         self.may_change(view);
-        self.answers.push(Answer { name: name.into(), view, tolerance, values: Vec::new() });
+        self.outputs.push(CaseOutput { name: name.into(), view, tolerance, values: Vec::new() });
     }
 
     /// Lets `view` change to anything.
@@ -162,23 +155,24 @@ impl<'d> Rig<'d> {
     }
 
     /// Reads the outputs, and fails if any other byte has changed.
-    pub fn answers(&mut self) -> Result<Vec<Answer>> {
+    pub fn outputs(&mut self) -> Result<Vec<CaseOutput>> {
         for (whole, before) in &self.buffers {
             let mut after = self.device.download::<u8>(*whole)?;
             let inside = |view: &Matrix| view.buffer == whole.buffer;
-            for answer in self.answers.iter_mut().filter(|answer| inside(&answer.view)) {
-                let rows = row_bytes(answer.view).map(|row| answer.view.dtype.decode(&after[row]));
-                answer.values = rows.collect::<Vec<_>>().concat();
+            for output in self.outputs.iter_mut().filter(|output| inside(&output.view)) {
+                let rows = row_bytes(output.view).map(|row| output.view.dtype.decode(&after[row]));
+                output.values = rows.collect::<Vec<_>>().concat();
             }
             for row in self.written.iter().copied().filter(inside).flat_map(row_bytes) {
                 after[row.clone()].copy_from_slice(&before[row]);
             }
             if let Some(byte) = after.iter().zip(before).position(|(now, then)| now != then) {
-                let (element, dtype) = (byte / whole.dtype.bytes(), whole.dtype.name());
+                let element = byte / whole.dtype.bytes();
+                let dtype = whole.dtype.name();
                 bail!("element {element} of a {dtype} buffer has changed, but is in no output");
             }
         }
-        Ok(std::mem::take(&mut self.answers))
+        Ok(std::mem::take(&mut self.outputs))
     }
 
     pub fn release(self) -> Result<()> {
@@ -208,7 +202,7 @@ impl<'d> Rig<'d> {
         dtype: DType,
         bytes: &[u8],
     ) -> Result<Matrix> {
-        let offset = MARGIN + usize::from(self.layout == Layout::Ragged);
+        let offset = MARGIN + usize::from(self.strides == Strides::Ragged);
         let elements = (offset + rows * stride + MARGIN).next_multiple_of(UNTOUCHED.len());
         let whole = self.device.allocate(purpose, 1, elements, dtype)?;
         let view = Matrix { offset, rows, cols, stride, ..whole };

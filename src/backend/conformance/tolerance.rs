@@ -7,8 +7,15 @@
 
 use anyhow::{Result, ensure};
 
-use super::rig::Answer;
-use crate::backend::DType;
+use crate::backend::{DType, Matrix};
+
+/// The values of one output.
+pub struct CaseOutput {
+    pub name: String,
+    pub view: Matrix,
+    pub tolerance: Tolerance,
+    pub values: Vec<f32>,
+}
 
 #[derive(Clone, Copy)]
 pub enum Tolerance {
@@ -26,34 +33,25 @@ pub enum Tolerance {
 /// leaves room for tensor cores, which truncate, and for vectorised `exp`.
 const REORDERING: f32 = 2e-5;
 
-/// A rounding errs by about a fifth of [`spacing`], root mean square. Up to five lie on one path,
-/// which makes half a spacing, and the worst of 10⁵ elements is under five deviations away.
-const CHAINED_SPACINGS: f32 = 2.5;
+/// A rounding errs by about a fifth of [`DType::epsilon`], root mean square. Up to five lie on one
+/// path, which makes a half, and the worst of 10⁵ elements is under five deviations away.
+const CHAINED_EPSILONS: f32 = 2.5;
 
 /// A logit near 12 is known to 3e-6 in float32, which is 6e-4 of a loss of 5e-3; and one near 100
 /// to 3e-5, which is then the relative error of its probability.
 const SATURATION: f32 = 1e-3;
 
-/// The widest relative gap between neighbouring values. Two nearly equal numbers can round to
-/// neighbours, so one rounding costs a whole gap.
-fn spacing(dtype: DType) -> f32 {
-    match dtype {
-        DType::Bf16 => half::bf16::EPSILON.to_f32(),
-        DType::F16 => half::f16::EPSILON.to_f32(),
-        _ => f32::EPSILON,
-    }
-}
-
 impl Tolerance {
     fn allowance(self, expected: f32, neighbours: f32, stored: DType, compute: DType) -> f32 {
-        let chained = REORDERING + CHAINED_SPACINGS * spacing(compute);
+        let chained = REORDERING + CHAINED_EPSILONS * compute.epsilon();
         let share = match self {
             Self::Exact => return 0.0,
             Self::Rounded => REORDERING,
             Self::Chained => chained,
             Self::Saturated => chained + SATURATION,
         };
-        share * (expected.abs() + neighbours) + spacing(stored) * expected.abs()
+        // Two nearly equal numbers can round to neighbours, so one rounding costs a whole gap.
+        share * (expected.abs() + neighbours) + stored.epsilon() * expected.abs()
     }
 }
 
@@ -65,9 +63,14 @@ fn root_mean_square(values: &[f32]) -> f32 {
 
 /// How far a poison spreads depends on tiling (0 · NaN is NaN). So a `poisoned` output must hold
 /// some non-finite value if the reference's does, and agree wherever both are finite.
-pub fn compare(found: &Answer, expected: &Answer, compute: DType, poisoned: bool) -> Result<()> {
-    let Answer { view, tolerance, .. } = *expected;
-    let finite = |answer: &Answer| answer.values.iter().all(|value| value.is_finite());
+pub fn compare(
+    found: &CaseOutput,
+    expected: &CaseOutput,
+    compute: DType,
+    poisoned: bool,
+) -> Result<()> {
+    let CaseOutput { view, tolerance, .. } = *expected;
+    let finite = |output: &CaseOutput| output.values.iter().all(|value| value.is_finite());
     ensure!(finite(expected) || !finite(found), "a NaN or infinity was lost");
     let overall = root_mean_square(&expected.values);
     let rows = found.values.chunks(view.cols).zip(expected.values.chunks(view.cols));

@@ -5,14 +5,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 
-use super::Engine;
+use super::CpuEngine;
 use super::team::TASK_ELEMENTS;
 use super::view::View;
 use crate::backend::op::checksum;
 
-pub fn add(engine: &mut Engine, x: View<'_>, sum: View<'_>) -> Result<()> {
-    let (words, total) = (x.elements::<u32>(), AtomicU32::new(sum.elements::<u32>()[0]));
-    engine.team.runs((words.len(), TASK_ELEMENTS), 0, &|_, part| {
+pub fn add(engine: &mut CpuEngine, x: View<'_>, sum: View<'_>) -> Result<()> {
+    let words = x.elements::<u32>();
+    let total = AtomicU32::new(sum.elements::<u32>()[0]);
+    engine.workers.runs((words.len(), TASK_ELEMENTS), 0, &|_, part| {
         total.fetch_add(checksum(&words[part.clone()], part.start), Relaxed);
     })?;
     sum.update(0, |sum| sum[0] = total.into_inner());

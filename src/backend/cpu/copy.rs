@@ -2,10 +2,9 @@
 
 use anyhow::{Result, bail};
 
-use super::Engine;
-use super::memory::Memory;
 use super::team::TASK_ELEMENTS;
 use super::view::{Arena, View};
+use super::{CpuEngine, Memory};
 use crate::backend::op::SumRows;
 use crate::backend::{DType, Matrix};
 
@@ -21,39 +20,45 @@ pub fn indices(memory: &Memory, matrix: Matrix, rows: usize) -> Result<&[u32]> {
     }
 }
 
-pub fn zero(engine: &mut Engine, x: View<'_>) -> Result<()> {
+pub fn zero(engine: &mut CpuEngine, x: View<'_>) -> Result<()> {
     let x = x.flat().expect("the view is contiguous");
-    engine.team.runs((x.cols(), 4 * TASK_ELEMENTS), 0, &|_, cols| x.slice_cols(cols).clear())
+    engine.workers.runs((x.cols(), 4 * TASK_ELEMENTS), 0, &|_, cols| x.slice_cols(cols).clear())
 }
 
-pub fn convert(engine: &mut Engine, x: View<'_>, y: View<'_>) -> Result<()> {
+pub fn convert(engine: &mut CpuEngine, x: View<'_>, y: View<'_>) -> Result<()> {
     let simd = engine.simd.exact();
     match x.flat().zip(y.flat()) {
-        Some((x, y)) => engine.team.runs((x.cols(), TASK_ELEMENTS), 0, &|_, cols| {
+        Some((x, y)) => engine.workers.runs((x.cols(), TASK_ELEMENTS), 0, &|_, cols| {
             simd.convert(x.slice_cols(cols.clone()), y.slice_cols(cols));
         }),
-        None => engine.team.rows(x.shape(), 0, &|_, rows| {
+        None => engine.workers.rows(x.shape(), 0, &|_, rows| {
             simd.convert(x.slice_rows(rows.clone()), y.slice_rows(rows));
         }),
     }
 }
 
-pub fn gather(engine: &mut Engine, memory: &Memory, [table, rows, y]: [Matrix; 3]) -> Result<()> {
-    let (simd, table, y) = (engine.simd, memory.view(table), memory.view(y));
+pub fn gather(
+    engine: &mut CpuEngine,
+    memory: &Memory,
+    [table, rows, y]: [Matrix; 3],
+) -> Result<()> {
+    let simd = engine.simd;
+    let (table, y) = (memory.view(table), memory.view(y));
     let indices = indices(memory, rows, table.rows())?;
-    engine.team.rows(y.shape(), 0, &|_, rows| {
+    engine.workers.rows(y.shape(), 0, &|_, rows| {
         rows.for_each(|row| simd.convert(table.row(indices[row] as usize), y.row(row)));
     })
 }
 
 pub fn scatter_add(
-    engine: &mut Engine,
+    engine: &mut CpuEngine,
     memory: &Memory,
     [x, rows, table]: [Matrix; 3],
 ) -> Result<()> {
-    let (simd, x, table) = (engine.simd, memory.view(x), memory.view(table));
+    let simd = engine.simd;
+    let (x, table) = (memory.view(x), memory.view(table));
     let indices = indices(memory, rows, table.rows())?;
-    engine.team.runs((x.cols(), SCATTER_COLS), 0, &|_, cols| {
+    engine.workers.runs((x.cols(), SCATTER_COLS), 0, &|_, cols| {
         let (x, table) = (x.slice_cols(cols.clone()), table.slice_cols(cols));
         for (row, &index) in indices.iter().enumerate() {
             simd.add(x.row(row), table.row(index as usize));
@@ -61,11 +66,12 @@ pub fn scatter_add(
     })
 }
 
-pub fn sum_rows(engine: &mut Engine, memory: &Memory, op: SumRows) -> Result<()> {
-    let (simd, x, y) = (engine.simd.exact(), memory.view(op.x), memory.view(op.y));
+pub fn sum_rows(engine: &mut CpuEngine, memory: &Memory, op: SumRows) -> Result<()> {
+    let simd = engine.simd.exact();
+    let (x, y) = (memory.view(op.x), memory.view(op.y));
     let firsts = memory.view(op.firsts).elements::<u32>();
     let nexts = op.nexts.map_or(&[][..], |nexts| memory.view(nexts).elements());
-    engine.team.rows(y.shape(), Arena::words(&[y.cols(); 2]), &|mut arena, rows| {
+    engine.workers.rows(y.shape(), Arena::words(&[y.cols(); 2]), &|mut arena, rows| {
         let [sum, term] = [(); 2].map(|()| arena.matrix(1, y.cols(), DType::F32));
         for row in rows {
             let mut chain = op.chain(firsts[row], nexts).map(|from| x.row(from)).peekable();

@@ -1,4 +1,4 @@
-//! The loss, one chunk of the vocabulary at a time.
+//! The loss, one chunk of the vocabulary at a time, and the gradient of a few logits.
 //!
 //! `dx` is the softmax-weighted mean of the head's rows, less the target's row. That mean is
 //! gathered with an online softmax, so the logits are computed only once. The target stays out of
@@ -9,16 +9,16 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use bytemuck::{Pod, Zeroable};
 
-use super::gradient::{self, Gradient};
-use super::memory::{Memory, Scratch};
-use super::pack::{PANEL, Source::Dense};
+use super::copy::indices;
+use super::gradient::{self, WeightGradient};
+use super::pack::{PANEL, Packable::Dense};
 use super::product::{self, Product, Term};
-use super::simd::math::{exp, largest, sum};
+use super::simd::math::{dot, exp, largest, sum};
 use super::simd::{Simd, vectorized};
 use super::view::{Arena, View, runs};
-use super::{Engine, Needs};
+use super::{CpuEngine, CpuScratch, Memory, Needs};
 use crate::backend::DType::{self, F32};
-use crate::backend::op::{CrossEntropy, NO_TARGET};
+use crate::backend::op::{CrossEntropy, LogitGradients, NO_TARGET};
 
 /// The most logits that exist at a time. A power of two across would put every row in one cache set.
 const ROWS: usize = 1024;
@@ -69,7 +69,7 @@ pub fn needs(dtype: DType, tokens: usize, hidden: usize) -> Needs {
 }
 
 /// A block of rows.
-struct Rows<'a> {
+struct LossRows<'a> {
     simd: Simd,
     x: View<'a>,
     head: View<'a>,
@@ -82,13 +82,15 @@ struct Rows<'a> {
 }
 
 pub fn run(
-    engine: &mut Engine,
+    engine: &mut CpuEngine,
     memory: &Memory,
-    shared: &mut Scratch,
+    shared: &mut CpuScratch,
     op: CrossEntropy,
 ) -> Result<()> {
-    let (simd, dtype) = (engine.simd, engine.simd.operand_type(op.x.dtype));
-    let (head, targets) = (memory.view(op.head.value), memory.view(op.targets).elements::<u32>());
+    let simd = engine.simd;
+    let dtype = engine.simd.operand_type(op.x.dtype);
+    let head = memory.view(op.head.value);
+    let targets = memory.view(op.targets).elements::<u32>();
     for &target in targets {
         let known = target == NO_TARGET || (target as usize) < head.rows();
         ensure!(known, "target {target} is outside a vocabulary of {}", head.rows());
@@ -97,7 +99,7 @@ pub fn run(
     for range in runs(op.x.rows, op.x.rows.div_ceil(op.x.rows.div_ceil(ROWS))) {
         let own = |matrix| memory.view(matrix).slice_rows(range.clone());
         let mut arena = Arena(&mut *shared);
-        let rows = Rows {
+        let rows = LossRows {
             simd,
             x: own(op.x),
             head,
@@ -116,48 +118,48 @@ pub fn run(
     Ok(())
 }
 
-impl Rows<'_> {
-    fn loss(&self, engine: &mut Engine, losses: View<'_>, dx: Option<View<'_>>) -> Result<()> {
-        for words in runs(self.head.rows(), CHUNK) {
-            self.each_row_of_logits(engine, &words, &|row, logits| {
-                let softmax = if words.start == 0 { Softmax::EMPTY } else { self.softmax(row) };
-                let shrink = self.absorb(row, softmax, words.start, logits);
-                if let Some(dx) = dx.filter(|_| words.start > 0 && shrink != 1.0) {
+impl LossRows<'_> {
+    fn loss(&self, engine: &mut CpuEngine, losses: View<'_>, dx: Option<View<'_>>) -> Result<()> {
+        for chunk in runs(self.head.rows(), CHUNK) {
+            self.each_row_of_logits(engine, &chunk, &|row, logits| {
+                let softmax = if chunk.start == 0 { Softmax::EMPTY } else { self.softmax(row) };
+                let shrink = self.absorb(row, softmax, chunk.start, logits);
+                if let Some(dx) = dx.filter(|_| chunk.start > 0 && shrink != 1.0) {
                     self.simd.scale(dx.row(row), shrink);
                 }
             })?;
             if let Some(dx) = dx {
-                let powers = self.powers.slice_cols(0..words.len());
-                let term = Term::plain(Dense(powers), Dense(self.head.slice_rows(words.clone())));
-                let addend = Some(dx).filter(|_| words.start > 0);
+                let powers = self.powers.slice_cols(0..chunk.len());
+                let term = Term::plain(Dense(powers), Dense(self.head.slice_rows(chunk.clone())));
+                let addend = Some(dx).filter(|_| chunk.start > 0);
                 engine.multiply(
                     powers.dtype(),
                     &[Product { addend, ..Product::new(vec![term], dx) }],
                 )?;
             }
         }
-        engine.team.rows(self.x.shape(), self.x.cols(), &|mut arena, rows| {
+        engine.workers.rows(self.x.shape(), self.x.cols(), &|mut arena, rows| {
             let spare = arena.matrix(1, self.x.cols(), F32);
             rows.for_each(|row| self.finish(row, losses, dx, spare));
         })
     }
 
     /// Computes the logits again, now that each row's total is known.
-    fn add_head_gradient(&self, engine: &mut Engine, gradient: View<'_>) -> Result<()> {
-        for words in runs(self.head.rows(), CHUNK) {
-            self.each_row_of_logits(engine, &words, &|row, logits| {
+    fn add_head_gradient(&self, engine: &mut CpuEngine, gradient: View<'_>) -> Result<()> {
+        for chunk in runs(self.head.rows(), CHUNK) {
+            self.each_row_of_logits(engine, &chunk, &|row, logits| {
                 let (factor, [(target, on_target), (peak, on_peak)]) = self.logit_gradients(row);
                 exponentiate(self.simd, logits, self.softmax(row).largest);
                 self.simd.scale(View::vector(logits), factor);
-                if words.contains(&target) {
-                    logits[target - words.start] = on_target;
+                if chunk.contains(&target) {
+                    logits[target - chunk.start] = on_target;
                 }
-                if words.contains(&peak) {
-                    logits[peak - words.start] += on_peak;
+                if chunk.contains(&peak) {
+                    logits[peak - chunk.start] += on_peak;
                 }
             })?;
-            let (outputs, inputs) = (Dense(self.powers.slice_cols(0..words.len())), Dense(self.x));
-            let gradient = Gradient { outputs, inputs, gradient: gradient.slice_rows(words) };
+            let (outputs, inputs) = (Dense(self.powers.slice_cols(0..chunk.len())), Dense(self.x));
+            let gradient = WeightGradient { outputs, inputs, gradient: gradient.slice_rows(chunk) };
             engine.add_gradients(self.powers.dtype(), &[gradient])?;
         }
         Ok(())
@@ -166,14 +168,14 @@ impl Rows<'_> {
     /// Lets `change` rewrite each row of a chunk's logits, and leaves the result in `powers`.
     fn each_row_of_logits(
         &self,
-        engine: &mut Engine,
-        words: &Range<usize>,
+        engine: &mut CpuEngine,
+        chunk: &Range<usize>,
         change: &(dyn Fn(usize, &mut [f32]) + Sync),
     ) -> Result<()> {
-        let [logits, powers] = [self.logits, self.powers].map(|all| all.slice_cols(0..words.len()));
-        let term = Term::transposed(Dense(self.x), Dense(self.head.slice_rows(words.clone())));
+        let [logits, powers] = [self.logits, self.powers].map(|all| all.slice_cols(0..chunk.len()));
+        let term = Term::transposed(Dense(self.x), Dense(self.head.slice_rows(chunk.clone())));
         engine.multiply(powers.dtype(), &[Product::new(vec![term], logits)])?;
-        engine.team.rows(logits.shape(), 0, &|_, rows| {
+        engine.workers.rows(logits.shape(), 0, &|_, rows| {
             for row in rows {
                 logits.update(row, |logits| change(row, logits));
                 self.simd.convert(logits.row(row), powers.row(row));
@@ -188,7 +190,8 @@ impl Rows<'_> {
     /// Takes in a chunk of logits and replaces them by their exponentials, with 0 for the target.
     /// Returns the factor by which the earlier exponentials shrink.
     fn absorb(&self, row: usize, mut softmax: Softmax, first: usize, logits: &mut [f32]) -> f32 {
-        let (peak, mut shrink) = (peak(self.simd, logits), 1.0);
+        let peak = peak(self.simd, logits);
+        let mut shrink = 1.0;
         if peak > softmax.largest {
             shrink = (softmax.largest - peak).exp();
             softmax.largest = peak;
@@ -208,7 +211,8 @@ impl Rows<'_> {
     /// The gradient of a row's logits is a factor times their exponentials, apart from the target,
     /// plus one term at the target and one at the largest logit.
     fn logit_gradients(&self, row: usize) -> (f32, [(usize, f32); 2]) {
-        let (softmax, target) = (self.softmax(row), self.targets[row]);
+        let softmax = self.softmax(row);
+        let target = self.targets[row];
         let factor = if target == NO_TARGET { 0.0 } else { self.weights[row] / softmax.total() };
         let on_peak = (softmax.largest_at as usize, 2.0 * self.z_weight * softmax.largest);
         (factor, [(target as usize, -factor * softmax.others), on_peak])
@@ -222,9 +226,9 @@ impl Rows<'_> {
         let Some(dx) = dx.map(|dx| dx.row(row)) else { return };
         let (factor, terms) = self.logit_gradients(row);
         self.simd.scale(dx, factor);
-        for (word, gradient) in terms {
-            if word < self.head.rows() && gradient != 0.0 {
-                self.simd.convert(self.head.row(word), spare);
+        for (token, gradient) in terms {
+            if token < self.head.rows() && gradient != 0.0 {
+                self.simd.convert(self.head.row(token), spare);
                 self.simd.scale(spare, gradient);
                 self.simd.add(spare, dx);
             }
@@ -232,13 +236,46 @@ impl Rows<'_> {
     }
 }
 
+pub fn logit_gradients(engine: &mut CpuEngine, memory: &Memory, op: LogitGradients) -> Result<()> {
+    const RUN: usize = 512;
+    let [x, head, targets, weights, losses, d_logits] =
+        [op.x, op.head, op.targets, op.weights, op.losses, op.d_logits].map(|it| memory.view(it));
+    let simd = engine.simd;
+    let tokens = indices(memory, op.tokens, head.rows())?;
+    engine.workers.rows(x.shape(), 0, &|_, rows| {
+        let mut buffers = [[0.0; RUN]; 2];
+        let mut logit = |row: usize, token: usize| -> f32 {
+            let part = |cols: Range<usize>| {
+                let [inputs, weights] = buffers.each_mut().map(|all| &mut all[..cols.len()]);
+                simd.read(x.block(row..row + 1, cols.clone()), inputs);
+                simd.read(head.block(token..token + 1, cols), weights);
+                dot(inputs, weights)
+            };
+            runs(x.cols(), RUN).map(part).sum()
+        };
+        for row in rows {
+            let target = targets.values::<u32>(row)[0];
+            if target as usize >= head.rows() {
+                d_logits.row(row).clear();
+                continue;
+            }
+            let loss = losses.values::<f32>(row)[0];
+            let own = logit(row, target as usize);
+            for (col, &token) in tokens.iter().enumerate() {
+                let probability = (logit(row, token as usize) - own - loss).exp();
+                let slope = probability - f32::from(token == target);
+                let gradient = weights.values::<f32>(row)[0] * slope;
+                simd.write(&mut [gradient], d_logits.block(row..row + 1, col..col + 1));
+            }
+        }
+    })
+}
+
 vectorized! {
     fn peak(logits: &[f32]) -> f32 {
         largest(logits)
     }
-}
 
-vectorized! {
     /// Replaces each logit by `exp(logit - largest)`, and returns their sum.
     fn exponentiate(logits: &mut [f32], largest: f32) -> f32 {
         logits.iter_mut().for_each(|logit| *logit = exp::<FUSED>(*logit - largest));

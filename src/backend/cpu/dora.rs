@@ -4,15 +4,14 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::Engine;
-use super::memory::Memory;
 use super::simd::math::dot;
-use super::simd::{Mask, vectorized};
+use super::simd::{DropoutMask, vectorized};
 use super::view::{View, runs};
+use super::{CpuEngine, Memory};
 use crate::backend::Matrix;
 use crate::backend::op::{Factor, Gains, Growth, RowLengths, Scale};
 
-/// The columns that are widened at a time. Such runs fit on the stack and stay in L1.
+/// The columns converted to float32 at a time. They fit on the stack and stay in L1.
 const RUN: usize = 512;
 /// The columns of one task of a sum over rows: few, so that every thread gets some.
 const SUMMED_RUN: usize = 128;
@@ -26,14 +25,15 @@ fn read_gains(memory: &Memory, gains: Gains, cols: Range<usize>, factors: &mut [
     }
 }
 
-pub fn scale(engine: &mut Engine, memory: &Memory, op: Scale) -> Result<()> {
-    let (simd, x, y) = (engine.simd, memory.view(op.x), memory.view(op.y));
+pub fn scale(engine: &mut CpuEngine, memory: &Memory, op: Scale) -> Result<()> {
+    let simd = engine.simd;
+    let (x, y) = (memory.view(op.x), memory.view(op.y));
     let [bias, addend] = [op.bias, op.addend].map(|term| term.map(|it| memory.view(it)));
     let masked = op.factor.mask();
     let masked = masked.as_ref().map(|(dropout, factors)| {
-        (Mask::new(dropout, memory.view(dropout.row_keys).elements()), *factors)
+        (DropoutMask::new(dropout, memory.view(dropout.row_keys).elements()), *factors)
     });
-    engine.team.rows(x.shape(), 0, &|_, rows| {
+    engine.workers.rows(x.shape(), 0, &|_, rows| {
         let mut buffers = [[0.0; RUN]; 3];
         for cols in runs(x.cols(), RUN) {
             let [values, sums, factors] = buffers.each_mut().map(|all| &mut all[..cols.len()]);
@@ -65,13 +65,14 @@ pub fn scale(engine: &mut Engine, memory: &Memory, op: Scale) -> Result<()> {
 }
 
 pub fn scale_backward(
-    engine: &mut Engine,
+    engine: &mut CpuEngine,
     memory: &Memory,
     gains: Gains,
     views: [Matrix; 2],
 ) -> Result<()> {
-    let (simd, [x, dy]) = (engine.simd, views.map(|matrix| memory.view(matrix)));
-    engine.team.runs((x.cols(), SUMMED_RUN), 0, &|_, cols| {
+    let simd = engine.simd;
+    let [x, dy] = views.map(|matrix| memory.view(matrix));
+    engine.workers.runs((x.cols(), SUMMED_RUN), 0, &|_, cols| {
         let mut buffers = [[0.0; SUMMED_RUN]; 4];
         let [values, slopes, factors, sums] = buffers.each_mut().map(|all| &mut all[..cols.len()]);
         read_gains(memory, gains, cols.clone(), factors);
@@ -93,9 +94,10 @@ pub fn scale_backward(
     })
 }
 
-pub fn row_lengths(engine: &mut Engine, memory: &Memory, op: RowLengths) -> Result<()> {
-    let (simd, x, lengths) = (engine.simd, memory.view(op.x), memory.view(op.lengths));
-    engine.team.rows(x.shape(), 0, &|_, rows| {
+pub fn row_lengths(engine: &mut CpuEngine, memory: &Memory, op: RowLengths) -> Result<()> {
+    let simd = engine.simd;
+    let (x, lengths) = (memory.view(op.x), memory.view(op.lengths));
+    engine.workers.rows(x.shape(), 0, &|_, rows| {
         let mut buffers = [[0.0; RUN]; 2];
         for row in rows {
             let mut square = 0.0;

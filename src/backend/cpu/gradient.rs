@@ -4,11 +4,10 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::pack::{PANEL, Packer, Source, panel_words, steps};
-use super::simd::Simd;
+use super::pack::{PANEL, Packable, Packer, panel_words, steps};
 use super::team::Tasks;
 use super::view::{Arena, LINE, View, runs};
-use super::{Engine, Needs};
+use super::{CpuEngine, Needs, Simd};
 use crate::backend::DType::{self, F32};
 
 /// The tokens of one parallel region, whose packed rows fit in L2.
@@ -17,15 +16,15 @@ const REGION_TOKENS: usize = 1024;
 const CHUNK_TOKENS: usize = 96;
 
 /// `gradient += outputsᵀ · inputs`, where both have one row for each token.
-pub struct Gradient<'a> {
-    pub outputs: Source<'a>,
-    pub inputs: Source<'a>,
+pub struct WeightGradient<'a> {
+    pub outputs: Packable<'a>,
+    pub inputs: Packable<'a>,
     pub gradient: View<'a>,
 }
 
 /// A block of a gradient. One side's panel is kept from task to task; the other is streamed.
-struct Block<'a> {
-    of: &'a Gradient<'a>,
+struct GradientBlock<'a> {
+    of: &'a WeightGradient<'a>,
     keeps_outputs: bool,
     kept: Range<usize>,
     streamed: Range<usize>,
@@ -42,21 +41,22 @@ pub fn needs(dtype: DType) -> Needs {
     Needs { arena: Arena::words(&pieces(dtype)), ..Needs::default() }
 }
 
-impl Engine {
+impl CpuEngine {
     /// Adds to gradients over the same tokens, with operands of type `dtype`.
-    pub fn add_gradients(&mut self, dtype: DType, gradients: &[Gradient<'_>]) -> Result<()> {
+    pub fn add_gradients(&mut self, dtype: DType, gradients: &[WeightGradient<'_>]) -> Result<()> {
         let mut blocks = Vec::new();
         for of in gradients {
             let (outputs, inputs) = of.gradient.shape();
             let keeps_outputs = outputs < inputs;
             for kept in runs(outputs.min(inputs), PANEL) {
-                let block = |streamed| Block { of, keeps_outputs, kept: kept.clone(), streamed };
+                let block =
+                    |streamed| GradientBlock { of, keeps_outputs, kept: kept.clone(), streamed };
                 blocks.extend(runs(outputs.max(inputs), PANEL).map(block));
             }
         }
         let tokens = gradients.first().map_or(0, |first| first.inputs.shape().0);
         for tokens in runs(tokens, REGION_TOKENS) {
-            self.team.run(blocks.len(), needs(dtype).arena, &|arena, tasks| {
+            self.workers.run(blocks.len(), needs(dtype).arena, &|arena, tasks| {
                 add_blocks(self.simd, dtype, &blocks, tokens.clone(), arena, tasks);
             })?;
         }
@@ -65,8 +65,9 @@ impl Engine {
 
     /// Adds each column's sum to a float32 vector.
     pub fn add_column_sums(&mut self, x: View<'_>, sums: View<'_>) -> Result<()> {
-        let (simd, width) = (self.simd, 4 * PANEL);
-        self.team.runs((x.cols(), width), 2 * width, &|mut arena, cols| {
+        let simd = self.simd;
+        let width = 4 * PANEL;
+        self.workers.runs((x.cols(), width), 2 * width, &|mut arena, cols| {
             let [row, total] = [(); 2].map(|()| arena.matrix(1, cols.len(), F32));
             total.clear();
             for index in 0..x.rows() {
@@ -81,18 +82,19 @@ impl Engine {
 fn add_blocks(
     simd: Simd,
     dtype: DType,
-    blocks: &[Block<'_>],
+    blocks: &[GradientBlock<'_>],
     tokens: Range<usize>,
     mut arena: Arena<'_>,
     tasks: Tasks<'_>,
 ) {
-    let [staging, kept_room, streamed_room, sums] = pieces(dtype).map(|words| arena.take(words));
+    let [staging, kept_buffer, streamed_buffer, sums] =
+        pieces(dtype).map(|words| arena.take(words));
     let mut packer = Packer::new(simd, dtype, staging);
     let mut tasks = tasks.map(|task| &blocks[task]).peekable();
-    while let Some(&Block { of, keeps_outputs, ref kept, .. }) = tasks.peek().copied() {
+    while let Some(&GradientBlock { of, keeps_outputs, ref kept, .. }) = tasks.peek().copied() {
         let (kept_side, streamed_side) = swap_unless(keeps_outputs, &of.outputs, &of.inputs);
         let kept_source = kept_side.block(tokens.clone(), kept.clone());
-        let kept_panel = packer.panel(&kept_source, &mut Arena(kept_room));
+        let kept_panel = packer.panel(&kept_source, &mut Arena(kept_buffer));
         while let Some(block) =
             tasks.next_if(|next| std::ptr::eq(next.of, of) && next.kept == *kept)
         {
@@ -103,7 +105,7 @@ fn add_blocks(
                 let kept =
                     kept_panel.slice_steps(steps(chunk.start, dtype)..steps(chunk.end, dtype));
                 let rows_now = source.block(chunk.clone(), 0..block.streamed.len());
-                let streamed = packer.panel(&rows_now, &mut Arena(streamed_room));
+                let streamed = packer.panel(&rows_now, &mut Arena(streamed_buffer));
                 source.prefetch(chunk.end..chunk.end + 2 * LINE, 0..PANEL);
                 let (left, right) = swap_unless(keeps_outputs, kept, streamed);
                 simd.multiply(left.transposed(rows.len()), right, sums, chunk.start > 0);

@@ -38,7 +38,7 @@ impl Isa {
         }
     }
 
-    /// Without bf16 instructions, 16-bit values are widened before every product.
+    /// Without bf16 instructions, 16-bit values are upcast before every product.
     pub fn fastest_dtype(self) -> DType {
         if self == Self::Avx512Bf16 { DType::Bf16 } else { DType::F32 }
     }

@@ -10,21 +10,20 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::gradient::{self, Gradient};
-use super::kept::{self, Kept};
-use super::memory::{Memory, Scratch};
-use super::pack::{PANEL, Source, Source::Dense};
+use super::gradient::{self, WeightGradient};
+use super::pack::{PANEL, Packable, Packable::Dense};
+use super::prepacked::{self, Prepacked};
 use super::product::{self, Product, Term};
-use super::simd::{Mask, Quantized};
+use super::simd::{DropoutMask, Nf4View};
 use super::view::View;
-use super::{Engine, Isa, Needs};
+use super::{CpuEngine, CpuScratch, Isa, Memory, Needs};
 use crate::backend::op::{Adapter, Linear, Projection, Weight};
 use crate::backend::{DType, LinearShape, Matrix};
 
 /// A projection with its place in the output.
-struct Part<'a> {
+struct LinearPart<'a> {
     projection: &'a Projection,
-    weight: Source<'a>,
+    weight: Packable<'a>,
     cols: Range<usize>,
     low_rank: Option<LowRank<'a>>,
 }
@@ -32,29 +31,29 @@ struct Part<'a> {
 /// An adapter with its place in `saved`.
 struct LowRank<'a> {
     adapter: &'a Adapter,
-    a: Source<'a>,
-    b: Source<'a>,
-    mask: Option<Mask<'a>>,
+    a: Packable<'a>,
+    b: Packable<'a>,
+    mask: Option<DropoutMask<'a>>,
     scale: f32,
     cols: Range<usize>,
     saved: View<'a>,
 }
 
-fn stored(memory: &Memory, weight: Weight, compute: DType) -> Source<'_> {
+fn stored(memory: &Memory, weight: Weight, compute: DType) -> Packable<'_> {
     match weight {
         Weight::Dense(dense) => Dense(memory.view(dense.value)),
-        Weight::Nf4(weight) => Source::Nf4(Quantized::new(memory, weight, compute)),
+        Weight::Nf4(weight) => Packable::Nf4(Nf4View::new(memory, weight, compute)),
     }
 }
 
-fn parts<'a>(memory: &'a Memory, linear: Linear<'a>, isa: Isa) -> Vec<Part<'a>> {
+fn parts<'a>(memory: &'a Memory, linear: Linear<'a>, isa: Isa) -> Vec<LinearPart<'a>> {
     let dtype = isa.operand_type(linear.x.dtype);
-    let expanded = linear.expanded.filter(|_| kept::is_faster(isa, linear.x.rows));
-    let kept = expanded.map(|vector| Kept::parts(memory, vector, &linear.shape(), dtype));
+    let expanded = linear.expanded.filter(|_| prepacked::is_faster(isa, linear.x.rows));
+    let kept = expanded.map(|vector| Prepacked::parts(memory, vector, &linear.shape(), dtype));
     let (mut outputs, mut saved_cols) = (0, 0);
     let part = |(index, projection): (usize, &'a Projection)| {
         let weight = match &kept {
-            Some(kept) => Source::Kept(kept[index]),
+            Some(kept) => Packable::Prepacked(kept[index]),
             None => stored(memory, projection.weight, linear.x.dtype),
         };
         let low_rank = projection.adapter.as_ref().zip(linear.saved).map(|(adapter, saved)| {
@@ -65,7 +64,7 @@ fn parts<'a>(memory: &'a Memory, linear: Linear<'a>, isa: Isa) -> Vec<Part<'a>> 
                 adapter,
                 a: Dense(memory.view(adapter.a.value)),
                 b: Dense(memory.view(adapter.b.value)),
-                mask: dropout.map(|it| Mask::new(it, memory.view(it.row_keys).elements())),
+                mask: dropout.map(|it| DropoutMask::new(it, memory.view(it.row_keys).elements())),
                 scale: adapter.scale * dropout.map_or(1.0, |dropout| dropout.gain()),
                 saved: memory.view(saved.slice_cols(cols.clone())),
                 cols,
@@ -73,7 +72,7 @@ fn parts<'a>(memory: &'a Memory, linear: Linear<'a>, isa: Isa) -> Vec<Part<'a>> 
         });
         let cols = outputs..outputs + weight.shape().0;
         outputs = cols.end;
-        Part { projection, weight, cols, low_rank }
+        LinearPart { projection, weight, cols, low_rank }
     };
     linear.parts.iter().enumerate().map(part).collect()
 }
@@ -92,27 +91,35 @@ pub fn needs(dtype: DType, tokens: usize, shape: &LinearShape) -> Needs {
     forward.max(backward).max(Needs { shared, ..gradient::needs(dtype) })
 }
 
-pub fn expand(engine: &mut Engine, memory: &Memory, parts: &[Projection], y: Matrix) -> Result<()> {
+pub fn expand(
+    engine: &mut CpuEngine,
+    memory: &Memory,
+    parts: &[Projection],
+    y: Matrix,
+) -> Result<()> {
     let dtype = engine.simd.operand_type(y.dtype);
-    for (part, kept) in parts.iter().zip(Kept::parts(memory, y, &LinearShape::of(parts), dtype)) {
+    for (part, kept) in
+        parts.iter().zip(Prepacked::parts(memory, y, &LinearShape::of(parts), dtype))
+    {
         kept.fill(engine, dtype, stored(memory, part.weight, y.dtype))?;
     }
     Ok(())
 }
 
 pub fn forward(
-    engine: &mut Engine,
+    engine: &mut CpuEngine,
     memory: &Memory,
     linear: Linear<'_>,
     y: Option<Matrix>,
     residual: Option<Matrix>,
 ) -> Result<()> {
     let dtype = engine.simd.operand_type(linear.x.dtype);
-    let (x, parts) = (memory.view(linear.x), parts(memory, linear, engine.simd.isa()));
+    let x = memory.view(linear.x);
+    let parts = parts(memory, linear, engine.simd.isa());
 
     let adapters = parts.iter().filter_map(|part| part.low_rank.as_ref());
     let down = adapters.map(|it| {
-        let term = Term::transposed(Source::masked(x, it.mask), it.a);
+        let term = Term::transposed(Packable::masked(x, it.mask), it.a);
         Product { scale: it.scale, ..Product::new(vec![term], it.saved) }
     });
     engine.multiply(dtype, &down.collect::<Vec<_>>())?;
@@ -129,9 +136,9 @@ pub fn forward(
 }
 
 pub fn backward(
-    engine: &mut Engine,
+    engine: &mut CpuEngine,
     memory: &Memory,
-    shared: &mut Scratch,
+    shared: &mut CpuScratch,
     linear: Linear<'_>,
     dy: Matrix,
     dx: Option<Matrix>,
@@ -139,17 +146,15 @@ pub fn backward(
     let dtype = engine.simd.operand_type(linear.x.dtype);
     let (x, dy) = (memory.view(linear.x), memory.view(dy));
     let parts = parts(memory, linear, engine.simd.isa());
-    let (tokens, ranks) = (x.rows(), linear.saved.map_or(0, |saved| saved.cols));
+    let tokens = x.rows();
+    let ranks = linear.saved.map_or(0, |saved| saved.cols);
     let d_saved = shared.get(View::padded_words(tokens, ranks, dtype))?;
     let d_saved = View::padded(d_saved, tokens, ranks, dtype);
 
     let (mut down, mut gradients, mut dx_terms) = (Vec::new(), Vec::new(), Vec::new());
     let mut add_gradient = |gradient: Option<Matrix>, outputs, inputs| {
-        gradients.extend(gradient.map(|it| Gradient {
-            outputs,
-            inputs,
-            gradient: memory.view(it),
-        }));
+        let Some(gradient) = gradient.map(|it| memory.view(it)) else { return };
+        gradients.push(WeightGradient { outputs, inputs, gradient });
     };
     for part in &parts {
         let dy = dy.slice_cols(part.cols.clone());
@@ -165,7 +170,7 @@ pub fn backward(
             let term = Term::plain(Dense(dy), it.b);
             down.push(Product { scale: it.scale, ..Product::new(vec![term], dh) });
             add_gradient(it.adapter.b.gradient, Dense(dy), Dense(it.saved));
-            add_gradient(it.adapter.a.gradient, Dense(dh), Source::masked(x, it.mask));
+            add_gradient(it.adapter.a.gradient, Dense(dh), Packable::masked(x, it.mask));
             dx_terms.push(Term::plain(Dense(dh), it.a).masked(it.mask));
         }
     }

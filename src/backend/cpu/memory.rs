@@ -14,7 +14,7 @@ const SLAB: usize = 128 << 20;
 const CACHE_LINE: usize = 64;
 
 fn map(bytes: usize) -> Result<MmapMut> {
-    let pages = MmapMut::map_anon(bytes).with_context(|| format!("no room for {bytes} bytes"))?;
+    let pages = MmapMut::map_anon(bytes).with_context(|| format!("cannot map {bytes} bytes"))?;
     // Only a hint: a kernel without huge pages refuses it.
     #[cfg(target_os = "linux")]
     pages.advise(memmap2::Advice::HugePage).ok();
@@ -115,13 +115,13 @@ impl Memory {
 
 /// Working memory that only grows. It is measured in 32-bit words.
 #[derive(Default)]
-pub struct Scratch {
+pub struct CpuScratch {
     pages: Option<MmapMut>,
     /// The most that has been asked for.
     pub words: usize,
 }
 
-impl Scratch {
+impl CpuScratch {
     /// What a scratch of `words` takes from the system.
     pub fn bytes(words: usize) -> usize {
         (4 * words).next_multiple_of(HUGE_PAGE)
@@ -163,7 +163,8 @@ mod tests {
     #[test]
     #[cfg(target_os = "linux")]
     fn freeing_a_buffer_discards_its_pages_and_spares_its_neighbours() {
-        let (mut memory, bytes) = (Memory::default(), 300_001);
+        let mut memory = Memory::default();
+        let bytes = 300_001;
         for id in (0..3).map(BufferId) {
             memory.allocate(id, bytes).unwrap();
             memory.bytes(id, 0, bytes).unwrap().fill(7);

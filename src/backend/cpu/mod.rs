@@ -8,13 +8,13 @@ mod cross_entropy;
 mod dora;
 mod gradient;
 mod isa;
-mod kept;
 mod linear;
 mod memory;
 mod norm;
 mod optimizer;
 mod pack;
 mod pool;
+mod prepacked;
 mod product;
 mod quantize;
 mod rotary;
@@ -23,7 +23,6 @@ mod system;
 mod team;
 #[cfg(test)]
 mod tests;
-mod tokens;
 mod view;
 
 use std::sync::atomic::AtomicUsize;
@@ -33,13 +32,13 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 pub use isa::Isa;
-pub use kept::expanded_length;
+pub use prepacked::expanded_length;
 pub use system::{
     available_memory, default_threads, peak_resident_memory, resident_memory, threads_among,
 };
 
-use super::{Backend, BufferId, Checked, DType, ExpandedLength, Extents, Op, Place};
-use memory::{Memory, Scratch};
+use super::{Backend, BufferId, Checked, DType, ExpandedLength, Extents, Op, Placement};
+use memory::{CpuScratch, Memory};
 use simd::Simd;
 use team::Team;
 
@@ -48,18 +47,18 @@ const MOST_THREADS: usize = 4096;
 
 pub struct Cpu {
     memory: Memory,
-    engine: Engine,
+    engine: CpuEngine,
     /// What an operation keeps between its parallel regions.
-    shared: Scratch,
+    shared: CpuScratch,
     name: String,
 }
 
 /// The threads and their instruction set.
-struct Engine {
+struct CpuEngine {
     simd: Simd,
-    team: Team,
+    workers: Team,
     /// The sums of a matrix product between its passes.
-    partials: Scratch,
+    partials: CpuScratch,
 }
 
 /// Working memory, in 32-bit words.
@@ -105,26 +104,27 @@ impl Needs {
 
 /// The working memory that [`Backend::reserve`] allocates.
 pub fn scratch_bytes(extents: &Extents, threads: usize) -> usize {
-    Needs::on_any_path(extents, threads).words(threads).into_iter().map(Scratch::bytes).sum()
+    Needs::on_any_path(extents, threads).words(threads).into_iter().map(CpuScratch::bytes).sum()
 }
 
 impl Cpu {
     pub fn new(threads: usize, isa: Isa) -> Result<Self> {
         let sensible = (1..=MOST_THREADS).contains(&threads);
         ensure!(sensible, "cannot run on {threads} threads; use from 1 to {MOST_THREADS}");
-        let (simd, team) = (Simd::new(isa)?, Team::new(threads)?);
+        let simd = Simd::new(isa)?;
+        let workers = Team::new(threads)?;
         let processor = system::processor_name().unwrap_or_else(|| "CPU".into());
         let plural = if threads == 1 { "" } else { "s" };
         Ok(Self {
             memory: Memory::default(),
-            engine: Engine { simd, team, partials: Scratch::default() },
-            shared: Scratch::default(),
+            engine: CpuEngine { simd, workers, partials: CpuScratch::default() },
+            shared: CpuScratch::default(),
             name: format!("{processor} ({threads} thread{plural}, {})", isa.name()),
         })
     }
 
-    fn scratches(&mut self) -> [&mut Scratch; 3] {
-        [&mut self.engine.team.arenas, &mut self.engine.partials, &mut self.shared]
+    fn scratches(&mut self) -> [&mut CpuScratch; 3] {
+        [&mut self.engine.workers.arenas, &mut self.engine.partials, &mut self.shared]
     }
 }
 
@@ -135,20 +135,22 @@ impl Backend for Cpu {
 
     /// The best of several bursts of about 2 ms, since other work can only slow one down.
     fn peak_flops(&mut self, dtype: DType) -> Option<f64> {
-        let Engine { simd, team, .. } = &mut self.engine;
+        let CpuEngine { simd, workers, .. } = &mut self.engine;
         let mut best = 0.0;
         for _ in 0..12 {
-            let (started, flops) = (Instant::now(), AtomicUsize::new(0));
-            team.runs((128 * team.threads(), 1), 0, &|_, _| {
-                flops.fetch_add(simd.exercise(dtype, 4096), Relaxed);
-            })
-            .ok()?;
+            let started = Instant::now();
+            let flops = AtomicUsize::new(0);
+            workers
+                .runs((128 * workers.threads(), 1), 0, &|_, _| {
+                    flops.fetch_add(simd.peak_loop(dtype, 4096), Relaxed);
+                })
+                .ok()?;
             best = f64::max(best, flops.into_inner() as f64 / started.elapsed().as_secs_f64());
         }
         Some(best)
     }
 
-    fn allocate(&mut self, buffer: BufferId, bytes: usize, _: Place) -> Result<()> {
+    fn allocate(&mut self, buffer: BufferId, bytes: usize, _: Placement) -> Result<()> {
         self.memory.allocate(buffer, bytes)
     }
 
@@ -157,7 +159,7 @@ impl Backend for Cpu {
     }
 
     fn reserve(&mut self, extents: &Extents) -> Result<()> {
-        let threads = self.engine.team.threads();
+        let threads = self.engine.workers.threads();
         let words = Needs::on_any_path(extents, threads).words(threads);
         for (scratch, words) in self.scratches().into_iter().zip(words) {
             // Pages exist only once they are written, and a later step must not be the first to ask.
@@ -177,7 +179,9 @@ impl Backend for Cpu {
     }
 
     fn run(&mut self, op: Checked<'_>) -> Result<()> {
-        let (memory, engine, shared) = (&self.memory, &mut self.engine, &mut self.shared);
+        let memory = &self.memory;
+        let engine = &mut self.engine;
+        let shared = &mut self.shared;
         match *op.op() {
             Op::Zero(x) => copy::zero(engine, memory.view(x)),
             Op::Convert { x, y } => copy::convert(engine, memory.view(x), memory.view(y)),
@@ -216,7 +220,7 @@ impl Backend for Cpu {
                 activation::backward(engine, memory, kind, [x, dy, dx], y)
             }
             Op::CrossEntropy(op) => cross_entropy::run(engine, memory, shared, op),
-            Op::LogitGradients(op) => tokens::logit_gradients(engine, memory, op),
+            Op::LogitGradients(op) => cross_entropy::logit_gradients(engine, memory, op),
             Op::Checksum { x, sum } => checksum::add(engine, memory.view(x), memory.view(sum)),
             Op::SumSquares { x, sum } => {
                 optimizer::sum_squares(engine, memory.view(x), memory.view(sum))

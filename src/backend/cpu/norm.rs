@@ -2,12 +2,11 @@
 
 use anyhow::Result;
 
-use super::memory::{Memory, Scratch};
 use super::simd::math::{dot, sum};
 use super::simd::vectorized;
 use super::team::TASK_ELEMENTS;
 use super::view::{Arena, View, run};
-use super::{Engine, Needs};
+use super::{CpuEngine, CpuScratch, Memory, Needs};
 use crate::backend::DType::F32;
 use crate::backend::Matrix;
 use crate::backend::op::{Norm, NormBackward, NormKind, Skip};
@@ -20,14 +19,14 @@ pub fn needs(cols: usize) -> Needs {
     Needs { arena: Arena::words(&[cols; 3]), partials: 0, shared }
 }
 
-struct Settings<'a> {
+struct NormSettings<'a> {
     centered: bool,
     epsilon: f32,
     weight: &'a [f32],
     bias: Option<&'a [f32]>,
 }
 
-impl<'a> Settings<'a> {
+impl<'a> NormSettings<'a> {
     fn new(memory: &'a Memory, norm: Norm) -> Self {
         Self {
             centered: norm.kind == NormKind::Layer,
@@ -49,16 +48,17 @@ impl<'a> Settings<'a> {
 }
 
 pub fn forward(
-    engine: &mut Engine,
+    engine: &mut CpuEngine,
     memory: &Memory,
     norm: Norm,
     (x, y): (Matrix, Matrix),
     skip: Option<(Matrix, f32)>,
 ) -> Result<()> {
-    let (simd, settings) = (engine.simd, Settings::new(memory, norm));
+    let simd = engine.simd;
+    let settings = NormSettings::new(memory, norm);
     let (x, y) = (memory.view(x), memory.view(y));
     let skip = skip.map(|(skip, alpha)| (memory.view(skip), alpha));
-    engine.team.rows(x.shape(), x.cols(), &|mut arena, rows| {
+    engine.workers.rows(x.shape(), x.cols(), &|mut arena, rows| {
         let values = arena.take(x.cols());
         for row in rows {
             simd.read(x.row(row), values);
@@ -74,23 +74,25 @@ pub fn forward(
 }
 
 pub fn backward(
-    engine: &mut Engine,
+    engine: &mut CpuEngine,
     memory: &Memory,
-    shared: &mut Scratch,
+    shared: &mut CpuScratch,
     op: NormBackward,
 ) -> Result<()> {
-    let (simd, settings) = (engine.simd, Settings::new(memory, op.norm));
+    let simd = engine.simd;
+    let settings = NormSettings::new(memory, op.norm);
     let [x, dy, dx] = [op.x, op.dy, op.dx].map(|matrix| memory.view(matrix));
     let dx_copy = op.dx_copy.map(|copy| memory.view(copy));
     let gradients = [op.norm.weight.gradient, op.norm.bias.and_then(|bias| bias.gradient)];
-    let ((rows, cols), width) = (x.shape(), settings.weight.len());
+    let (rows, cols) = x.shape();
+    let width = settings.weight.len();
     let height = TASK_ELEMENTS.div_ceil(cols).max(rows.div_ceil(BLOCKS));
     let blocks = if gradients == [None; 2] { 0 } else { rows.div_ceil(height) };
     let mut shared = Arena(shared.get(View::padded_words(2 * blocks, width, F32))?);
     let sums = [(); 2].map(|()| shared.matrix(blocks, width, F32));
     sums.into_iter().for_each(View::clear);
 
-    engine.team.runs((rows, height), needs(cols).arena, &|mut arena, rows| {
+    engine.workers.runs((rows, height), needs(cols).arena, &|mut arena, rows| {
         let [input, gradient, stream] = [cols; 3].map(|words| arena.take(words));
         let block = rows.start / height;
         for row in rows {
@@ -108,10 +110,8 @@ pub fn backward(
             if op.skip == Skip::Around {
                 simd.add(View::vector(stream), View::vector(gradient));
             }
-            [Some(dx), dx_copy]
-                .into_iter()
-                .flatten()
-                .for_each(|to| simd.write(gradient, to.row(row)));
+            simd.write(gradient, dx.row(row));
+            dx_copy.inspect(|copy| simd.write(gradient, copy.row(row)));
         }
     })?;
     for (sums, gradient) in sums.into_iter().zip(gradients) {
@@ -123,7 +123,7 @@ pub fn backward(
 }
 
 vectorized! {
-    fn normalize(settings: &Settings<'_>, row: &mut [f32]) {
+    fn normalize(settings: &NormSettings<'_>, row: &mut [f32]) {
         for x in row.chunks_exact_mut(settings.weight.len()) {
             let factor = settings.center(x);
             x.iter_mut().zip(settings.weight).for_each(|(x, weight)| *x = *x * factor * weight);
@@ -132,12 +132,10 @@ vectorized! {
             }
         }
     }
-}
 
-vectorized! {
     /// Turns `dy` into `Jᵀ dy`, and adds to the sums for the weight and the bias.
     fn differentiate(
-        settings: &Settings<'_>,
+        settings: &NormSettings<'_>,
         x: &mut [f32],
         dy: &mut [f32],
         sums: Option<[View<'_>; 2]>,

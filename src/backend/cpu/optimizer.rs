@@ -5,12 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 
-use super::Engine;
-use super::memory::Memory;
 use super::simd::math::dot;
 use super::simd::vectorized;
 use super::team::TASK_ELEMENTS;
 use super::view::View;
+use super::{CpuEngine, Memory};
 use crate::backend::op::{AdamCoefficients, AdamW};
 
 /// A vector is summed in at most this many parts, whatever the number of threads.
@@ -18,11 +17,12 @@ const PARTS: usize = 256;
 /// The squares that are added in float32, before float64 takes over.
 const RUN: usize = 2048;
 
-pub fn sum_squares(engine: &mut Engine, x: View<'_>, sum: View<'_>) -> Result<()> {
-    let (simd, x) = (engine.simd, x.elements::<f32>());
+pub fn sum_squares(engine: &mut CpuEngine, x: View<'_>, sum: View<'_>) -> Result<()> {
+    let simd = engine.simd;
+    let x = x.elements::<f32>();
     let size = x.len().div_ceil(PARTS).next_multiple_of(TASK_ELEMENTS);
     let parts = [const { AtomicU64::new(0) }; PARTS];
-    engine.team.runs((x.len(), size), 0, &|_, part| {
+    engine.workers.runs((x.len(), size), 0, &|_, part| {
         parts[part.start / size].store(squares(simd, &x[part]).to_bits(), Relaxed);
     })?;
     let total: f64 = parts.into_iter().map(|part| f64::from_bits(part.into_inner())).sum();
@@ -40,10 +40,11 @@ vectorized! {
     }
 }
 
-pub fn adamw(engine: &mut Engine, memory: &Memory, op: AdamW) -> Result<()> {
+pub fn adamw(engine: &mut CpuEngine, memory: &Memory, op: AdamW) -> Result<()> {
     let views = [op.parameters, op.gradients, op.first_moments, op.second_moments];
-    let (simd, views) = (engine.simd.exact(), views.map(|matrix| memory.view(matrix)));
-    engine.team.runs((op.parameters.cols, TASK_ELEMENTS), 0, &|_, cols| {
+    let simd = engine.simd.exact();
+    let views = views.map(|matrix| memory.view(matrix));
+    engine.workers.runs((op.parameters.cols, TASK_ELEMENTS), 0, &|_, cols| {
         let [parameters, gradients, first, second] = views.map(|all| all.slice_cols(cols.clone()));
         parameters.update(0, |p| {
             first.update(0, |m| {

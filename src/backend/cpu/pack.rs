@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::kept::Kept;
-use super::simd::{Left, Mask, Panel, Quantized, Simd};
+use super::prepacked::Prepacked;
+use super::simd::{DropoutMask, Left, Nf4View, Panel, Simd};
 use super::view::{Arena, LINE, View, runs};
 use crate::backend::DType;
 
@@ -16,16 +16,16 @@ const STAGED_DEPTH: usize = 256;
 
 /// A matrix whose elements may have to be computed.
 #[derive(Clone, Copy)]
-pub enum Source<'a> {
+pub enum Packable<'a> {
     Dense(View<'a>),
-    Masked(View<'a>, Mask<'a>),
-    Nf4(Quantized<'a>),
+    Masked(View<'a>, DropoutMask<'a>),
+    Nf4(Nf4View<'a>),
     /// Only for the right side of a product.
-    Kept(Kept<'a>),
+    Prepacked(Prepacked<'a>),
 }
 
-impl<'a> Source<'a> {
-    pub fn masked(view: View<'a>, mask: Option<Mask<'a>>) -> Self {
+impl<'a> Packable<'a> {
+    pub fn masked(view: View<'a>, mask: Option<DropoutMask<'a>>) -> Self {
         mask.map_or(Self::Dense(view), |mask| Self::Masked(view, mask))
     }
 
@@ -34,7 +34,7 @@ impl<'a> Source<'a> {
         match self {
             Self::Dense(view) | Self::Masked(view, _) => view.shape(),
             Self::Nf4(quantized) => quantized.shape,
-            Self::Kept(kept) => kept.shape,
+            Self::Prepacked(kept) => kept.shape,
         }
     }
 
@@ -46,7 +46,7 @@ impl<'a> Source<'a> {
                 Self::Masked(view.block(rows.clone(), cols.clone()), mask.block(rows, cols.start))
             }
             Self::Nf4(quantized) => Self::Nf4(quantized.block(rows, cols)),
-            Self::Kept(kept) => Self::Kept(kept.block(rows, cols)),
+            Self::Prepacked(kept) => Self::Prepacked(kept.block(rows, cols)),
         }
     }
 
@@ -68,7 +68,7 @@ impl<'a> Source<'a> {
             Self::Dense(view) => simd.convert(view, own),
             Self::Masked(view, mask) => simd.convert_masked(view, mask, own),
             Self::Nf4(ref quantized) => simd.dequantize(quantized, own),
-            Self::Kept(_) => unreachable!("kept panels are not packed again"),
+            Self::Prepacked(_) => unreachable!("prepacked panels are not packed again"),
         }
         if to.cols() > cols {
             to.slice_cols(cols..to.cols()).clear();
@@ -82,7 +82,7 @@ pub fn steps(depth: usize, dtype: DType) -> usize {
     (depth * dtype.bytes()).div_ceil(4)
 }
 
-/// The room for a panel.
+/// The words for a panel.
 pub fn panel_words(depth: usize, cols: usize, dtype: DType) -> usize {
     View::padded_words(steps(depth, dtype), cols, DType::F32)
 }
@@ -95,7 +95,7 @@ pub struct Packer<'a> {
 }
 
 impl<'a> Packer<'a> {
-    /// The room for panels of up to 256 columns, and for left operands up to this shape.
+    /// The words for panels of up to 256 columns, and for left operands up to this shape.
     pub fn words(rows: usize, depth: usize, dtype: DType) -> usize {
         View::padded_words(rows, depth, dtype).max(LINE * STAGED_DEPTH)
     }
@@ -106,18 +106,18 @@ impl<'a> Packer<'a> {
     }
 
     #[inline(always)]
-    pub fn left<'s>(&'s mut self, source: &Source<'s>) -> Left<'s> {
+    pub fn left<'s>(&'s mut self, source: &Packable<'s>) -> Left<'s> {
         Left::new(self.whole_words(*source))
     }
 
-    /// Like [`Packer::left`], but any copy is made in `room`, so that several can be in use at once.
+    /// Like [`Packer::left`], but any copy is made in `buffer`, so that several can be in use at once.
     #[inline(always)]
-    pub fn left_in<'s>(&self, source: &Source<'s>, room: &mut Arena<'s>) -> Left<'s> {
+    pub fn left_in<'s>(&self, source: &Packable<'s>, buffer: &mut Arena<'s>) -> Left<'s> {
         match *source {
-            Source::Dense(view) if self.is_ready(source) => Left::new(view),
+            Packable::Dense(view) if self.is_ready(source) => Left::new(view),
             _ => {
                 let (rows, cols) = source.shape();
-                let copy = room.matrix(rows, self.whole_width(cols), self.dtype);
+                let copy = buffer.matrix(rows, self.whole_width(cols), self.dtype);
                 source.write(self.simd, copy);
                 Left::new(copy)
             }
@@ -126,23 +126,24 @@ impl<'a> Packer<'a> {
 
     /// Whether a source is a left operand as it lies.
     #[inline(always)]
-    pub fn is_ready(&self, source: &Source<'_>) -> bool {
+    pub fn is_ready(&self, source: &Packable<'_>) -> bool {
         let cols = source.shape().1;
-        matches!(source, Source::Dense(view) if view.dtype() == self.dtype)
+        matches!(source, Packable::Dense(view) if view.dtype() == self.dtype)
             && cols == self.whole_width(cols)
     }
 
     /// Packs a `[depth, cols]` source.
-    pub fn panel<'p>(&mut self, source: &Source<'_>, room: &mut Arena<'p>) -> Panel<'p> {
-        let (simd, (depth, cols)) = (self.simd, source.shape());
-        let panel = self.empty_panel(depth, cols, room);
+    pub fn panel<'p>(&mut self, source: &Packable<'_>, buffer: &mut Arena<'p>) -> Panel<'p> {
+        let simd = self.simd;
+        let (depth, cols) = source.shape();
+        let panel = self.empty_panel(depth, cols, buffer);
         match *source {
             // Float32 reaches a bf16 product only from working memory, which needs no fetching.
-            Source::Dense(view) if (view.dtype(), self.dtype) == (DType::F32, DType::Bf16) => {
+            Packable::Dense(view) if (view.dtype(), self.dtype) == (DType::F32, DType::Bf16) => {
                 simd.interleave(view, panel.words);
                 return panel;
             }
-            Source::Nf4(ref codes) if self.dtype == DType::Bf16 && codes.is_one_block_wide() => {
+            Packable::Nf4(ref codes) if self.dtype == DType::Bf16 && codes.is_one_block_wide() => {
                 simd.dequantize_pairs(codes, panel.words);
                 return panel;
             }
@@ -153,18 +154,23 @@ impl<'a> Packer<'a> {
             source.prefetch(rows.end..rows.end + height, 0..cols);
             let to = panel.words.slice_rows(self.steps(rows.clone()));
             let from = source.block(rows, 0..cols);
-            match self.dtype {
-                DType::F32 => from.write(simd, to),
-                _ => simd.interleave(self.stage(from, cols), to),
+            match self.dtype == DType::F32 {
+                true => from.write(simd, to),
+                false => simd.interleave(self.stage(from, cols), to),
             }
         }
         panel
     }
 
     /// Packs the transpose of a `[cols, depth]` source.
-    pub fn transposed_panel<'p>(&mut self, source: &Source<'_>, room: &mut Arena<'p>) -> Panel<'p> {
-        let (simd, (cols, depth)) = (self.simd, source.shape());
-        let panel = self.empty_panel(depth, cols, room);
+    pub fn transposed_panel<'p>(
+        &mut self,
+        source: &Packable<'_>,
+        buffer: &mut Arena<'p>,
+    ) -> Panel<'p> {
+        let simd = self.simd;
+        let (cols, depth) = source.shape();
+        let panel = self.empty_panel(depth, cols, buffer);
         for rows in runs(cols, LINE) {
             for along in runs(depth, STAGED_DEPTH) {
                 source.prefetch(rows.end..rows.end + LINE, along.clone());
@@ -181,17 +187,18 @@ impl<'a> Packer<'a> {
         steps(depth.start, self.dtype)..steps(depth.end, self.dtype)
     }
 
-    fn empty_panel<'p>(&self, depth: usize, cols: usize, room: &mut Arena<'p>) -> Panel<'p> {
-        let words = room.matrix(steps(depth, self.dtype), cols.next_multiple_of(LINE), DType::F32);
+    fn empty_panel<'p>(&self, depth: usize, cols: usize, buffer: &mut Arena<'p>) -> Panel<'p> {
+        let words =
+            buffer.matrix(steps(depth, self.dtype), cols.next_multiple_of(LINE), DType::F32);
         Panel { words, dtype: self.dtype, next: 0 }
     }
 
     /// The source in the operand type, with columns of zeros up to `width`. It is copied only if it
     /// is not that already.
     #[inline(always)]
-    fn stage<'s>(&'s mut self, source: Source<'s>, width: usize) -> View<'s> {
+    fn stage<'s>(&'s mut self, source: Packable<'s>, width: usize) -> View<'s> {
         match source {
-            Source::Dense(view) if view.dtype() == self.dtype && view.cols() == width => view,
+            Packable::Dense(view) if view.dtype() == self.dtype && view.cols() == width => view,
             _ => {
                 let staged = View::padded(self.staging, source.shape().0, width, self.dtype);
                 source.write(self.simd, staged);
@@ -201,7 +208,7 @@ impl<'a> Packer<'a> {
     }
 
     #[inline(always)]
-    fn whole_words<'s>(&'s mut self, source: Source<'s>) -> View<'s> {
+    fn whole_words<'s>(&'s mut self, source: Packable<'s>) -> View<'s> {
         self.stage(source, self.whole_width(source.shape().1))
     }
 

@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::pack::{PANEL, Packer, Source, panel_words, steps};
-use super::simd::{FETCH_ROWS, Mask, Panel, Simd};
+use super::pack::{PANEL, Packable, Packer, panel_words, steps};
+use super::simd::{DropoutMask, FETCH_ROWS, Panel, Simd};
 use super::team::Tasks;
 use super::view::{Arena, LINE, View, run, runs};
-use super::{Engine, Needs};
+use super::{CpuEngine, Needs};
 use crate::backend::DType::{self, F32};
 
 /// The rows of a left operand that are converted or masked at a time, so that they stay in L1.
@@ -24,23 +24,23 @@ const REGION_PANELS: usize = 64;
 /// `left · right`, or `left · rightᵀ`.
 #[derive(Clone, Copy)]
 pub struct Term<'a> {
-    left: Source<'a>,
-    right: Source<'a>,
+    left: Packable<'a>,
+    right: Packable<'a>,
     transposed: bool,
     /// Applies to the result.
-    mask: Option<Mask<'a>>,
+    mask: Option<DropoutMask<'a>>,
 }
 
 impl<'a> Term<'a> {
-    pub fn plain(left: Source<'a>, right: Source<'a>) -> Self {
+    pub fn plain(left: Packable<'a>, right: Packable<'a>) -> Self {
         Self { left, right, transposed: false, mask: None }
     }
 
-    pub fn transposed(left: Source<'a>, right: Source<'a>) -> Self {
+    pub fn transposed(left: Packable<'a>, right: Packable<'a>) -> Self {
         Self { left, right, transposed: true, mask: None }
     }
 
-    pub fn masked(self, mask: Option<Mask<'a>>) -> Self {
+    pub fn masked(self, mask: Option<DropoutMask<'a>>) -> Self {
         Self { mask, ..self }
     }
 
@@ -70,8 +70,8 @@ impl<'a> Product<'a> {
     }
 }
 
-/// How the depth is cut, and the room that this takes.
-struct Plan {
+/// How the depth is cut, and the memory that this takes.
+struct DepthSplit {
     /// The operand type.
     dtype: DType,
     passes: usize,
@@ -79,16 +79,17 @@ struct Plan {
     depth: usize,
 }
 
-impl Plan {
+impl DepthSplit {
     /// For products of at most this many terms, whose depths add up to at most `depth`.
     fn new(dtype: DType, terms: usize, depth: usize) -> Self {
         let passes = steps(depth, dtype).div_ceil(PASS_STEPS);
         Self { dtype, passes, depth: depth.div_ceil(passes) + terms * (PANEL + 2 * LINE) }
     }
 
-    /// Staging, panels, and the pieces of a [`Bench`].
+    /// Staging, panels, and the pieces of a [`StripBuffers`].
     fn pieces(&self) -> [usize; 5] {
-        let (&Self { depth, dtype, .. }, sums) = (self, TASK_ROWS * PANEL);
+        let &Self { depth, dtype, .. } = self;
+        let sums = TASK_ROWS * PANEL;
         let lefts = View::padded_words(STRIP, depth, dtype);
         [Packer::words(0, 0, dtype), panel_words(depth, PANEL, dtype), lefts, sums, sums]
     }
@@ -100,27 +101,28 @@ impl Plan {
 
 /// For products with up to so many rows, panels in all, and terms and depth each.
 pub fn needs(dtype: DType, rows: usize, panels: usize, terms: usize, depth: usize) -> Needs {
-    let partials = Plan::new(dtype, terms, depth).partial_rows(rows, panels) * PANEL;
-    let deepest = Plan::new(dtype, terms, PASS_STEPS * 4 / dtype.bytes());
+    let partials = DepthSplit::new(dtype, terms, depth).partial_rows(rows, panels) * PANEL;
+    let deepest = DepthSplit::new(dtype, terms, PASS_STEPS * 4 / dtype.bytes());
     Needs { arena: Arena::words(&deepest.pieces()), partials, shared: 0 }
 }
 
 /// The columns of one product that one panel yields.
-type Column<'a> = (&'a Product<'a>, Range<usize>);
+type OutputPanel<'a> = (&'a Product<'a>, Range<usize>);
 
-impl Engine {
+impl CpuEngine {
     /// Computes products that have the same number of rows, with operands of type `dtype`.
     pub fn multiply(&mut self, dtype: DType, products: &[Product<'_>]) -> Result<()> {
         let Some(rows) = products.first().map(|product| product.output.rows()) else {
             return Ok(());
         };
-        let (mut terms, mut depth, mut columns) = (0, 0, Vec::new());
+        let (mut terms, mut depth) = (0, 0);
+        let mut columns = Vec::new();
         for product in products {
             terms = terms.max(product.terms.len());
             depth = depth.max(product.terms.iter().map(Term::depth).sum());
             columns.extend(runs(product.output.cols(), PANEL).map(|cols| (product, cols)));
         }
-        let plan = &Plan::new(dtype, terms, depth);
+        let plan = &DepthSplit::new(dtype, terms, depth);
         let partial_rows = plan.partial_rows(rows, columns.len());
         let partials = self.partials.get(partial_rows * PANEL)?;
         let partials = View::padded(partials, partial_rows, PANEL, F32);
@@ -132,7 +134,7 @@ impl Engine {
                     let count = columns.len() * rows.len().div_ceil(TASK_ROWS);
                     let region = Region { simd: self.simd, plan, pass, rows, columns, partials };
                     let words = Arena::words(&plan.pieces());
-                    self.team.run(count, words, &|arena, tasks| region.work(arena, tasks))?;
+                    self.workers.run(count, words, &|arena, tasks| region.work(arena, tasks))?;
                 }
             }
         }
@@ -143,23 +145,23 @@ impl Engine {
 /// One pass over a block of the output. Its tasks go down each column in turn.
 struct Region<'a> {
     simd: Simd,
-    plan: &'a Plan,
+    plan: &'a DepthSplit,
     pass: usize,
     rows: Range<usize>,
-    columns: &'a [Column<'a>],
+    columns: &'a [OutputPanel<'a>],
     /// The sums between passes, one column's below the other's.
     partials: View<'a>,
 }
 
 /// A term's share of a pass, with its right operand packed.
 struct Packed<'a> {
-    left: Source<'a>,
+    left: Packable<'a>,
     panel: Panel<'a>,
-    mask: Option<Mask<'a>>,
+    mask: Option<DropoutMask<'a>>,
 }
 
 /// One thread's working memory for a strip.
-struct Bench<'a> {
+struct StripBuffers<'a> {
     /// For the left operands that cannot be read where they lie.
     lefts: &'a mut [f32],
     sums: View<'a>,
@@ -172,7 +174,7 @@ impl Region<'_> {
             self.plan.pieces().map(|words| arena.take(words));
         let mut packer = Packer::new(self.simd, self.plan.dtype, staging);
         let [sums, masked] = [sums, masked].map(|words| View::padded(words, TASK_ROWS, PANEL, F32));
-        let mut bench = Bench { lefts, sums, masked };
+        let mut buffers = StripBuffers { lefts, sums, masked };
         let per_column = self.rows.len().div_ceil(TASK_ROWS);
         let mut tasks = tasks.peekable();
         while let Some(index) = tasks.peek().map(|task| task / per_column) {
@@ -183,7 +185,7 @@ impl Region<'_> {
                 let rows = run(self.rows.len(), TASK_ROWS, task % per_column);
                 for first in rows.clone().step_by(height) {
                     let rows = first..rows.end.min(first + height);
-                    self.strip(index, &packed, rows, &packer, &mut bench);
+                    self.strip(index, &packed, rows, &packer, &mut buffers);
                 }
             }
         }
@@ -191,9 +193,9 @@ impl Region<'_> {
 
     fn pack<'p>(
         &self,
-        (product, cols): &Column<'p>,
+        (product, cols): &OutputPanel<'p>,
         packer: &mut Packer<'_>,
-        mut room: Arena<'p>,
+        mut buffer: Arena<'p>,
     ) -> Vec<Packed<'p>> {
         let shares =
             product.terms.iter().map(|term| (term, term.share(self.pass, self.plan.passes)));
@@ -203,10 +205,10 @@ impl Region<'_> {
                 false => term.right.block(depth.clone(), cols.clone()),
             };
             let panel = match (&right, term.transposed) {
-                (Source::Kept(kept), true) => kept.transposed_panel(self.plan.dtype),
-                (Source::Kept(kept), false) => kept.panel(self.plan.dtype),
-                (_, true) => packer.transposed_panel(&right, &mut room),
-                (_, false) => packer.panel(&right, &mut room),
+                (Packable::Prepacked(kept), true) => kept.transposed_panel(self.plan.dtype),
+                (Packable::Prepacked(kept), false) => kept.panel(self.plan.dtype),
+                (_, true) => packer.transposed_panel(&right, &mut buffer),
+                (_, false) => packer.panel(&right, &mut buffer),
             };
             let left = term.left.block(self.rows.clone(), depth);
             Packed {
@@ -225,15 +227,18 @@ impl Region<'_> {
         packed: &[Packed<'_>],
         rows: Range<usize>,
         packer: &Packer<'_>,
-        bench: &mut Bench<'_>,
+        buffers: &mut StripBuffers<'_>,
     ) {
-        let (simd, (product, cols)) = (self.simd, &self.columns[column]);
+        let simd = self.simd;
+        let (product, cols) = &self.columns[column];
         let width = cols.len().next_multiple_of(LINE);
         let below = |top: usize| top + rows.start..top + rows.end;
         let here = |view| View::block(view, below(self.rows.start), cols.clone());
         let partials = || self.partials.block(below(column * self.rows.len()), 0..width);
-        let [sums, masked] = [bench.sums, bench.masked].map(|it| it.block(0..rows.len(), 0..width));
-        let (output, mut addend) = (here(product.output), product.addend.map(here));
+        let [sums, masked] =
+            [buffers.sums, buffers.masked].map(|it| it.block(0..rows.len(), 0..width));
+        let output = here(product.output);
+        let mut addend = product.addend.map(here);
         let is_plain = product.scale == 1.0 && product.bias.is_none();
         let is_direct = is_plain && simd.stores(self.plan.dtype, output);
         let mut so_far = match self.pass {
@@ -241,15 +246,15 @@ impl Region<'_> {
             _ => Some(partials()),
         };
 
-        // The last rows of a column fetch the next column's kept panels. Any sooner, and the left
-        // operand would push them out of L2 again.
+        // The last rows of a column fetch the next column's prepacked panels. Any sooner, and the
+        // left operand would push them out of L2 again.
         let last = (self.rows.len() / TASK_ROWS * TASK_ROWS).saturating_sub(FETCH_ROWS);
         let fetched = rows.start.checked_sub(last).filter(|&row| row < FETCH_ROWS);
 
-        let mut room = Arena(&mut *bench.lefts);
+        let mut buffer = Arena(&mut *buffers.lefts);
         let mut terms = Vec::with_capacity(packed.len());
         for Packed { left, panel, mask } in packed {
-            let left = packer.left_in(&left.block(rows.clone(), 0..left.shape().1), &mut room);
+            let left = packer.left_in(&left.block(rows.clone(), 0..left.shape().1), &mut buffer);
             let Some(mask) = mask else {
                 terms.push((left, panel.fetching(fetched)));
                 continue;
@@ -295,12 +300,13 @@ mod tests {
     #[test]
     fn products_beyond_one_region_and_one_pass_are_exact() {
         let isa = *Isa::available().last().unwrap();
-        let (engine, depth) = (&mut Cpu::new(3, isa).unwrap().engine, 2 * PASS_STEPS + 16);
+        let engine = &mut Cpu::new(3, isa).unwrap().engine;
+        let depth = 2 * PASS_STEPS + 16;
         for (rows, cols) in [(REGION_ROWS + 5, 80), (13, REGION_PANELS * PANEL + 16)] {
             let (mut x, mut w) = (table(0, rows, depth), table(1, cols, depth));
             let mut y = table(2, rows, cols);
-            let left = Source::Dense(View::padded(&mut x, rows, depth, F32));
-            let right = Source::Dense(View::padded(&mut w, cols, depth, F32));
+            let left = Packable::Dense(View::padded(&mut x, rows, depth, F32));
+            let right = Packable::Dense(View::padded(&mut w, cols, depth, F32));
             let output = View::padded(&mut y, rows, cols, F32);
             let product = Product::new(vec![Term::transposed(left, right)], output);
             let product = Product { addend: Some(output), ..product };

@@ -1,31 +1,21 @@
 //! Whole tensors to NF4 and back.
 
-use std::array;
-
 use anyhow::Result;
 
-use super::Engine;
-use super::memory::Memory;
-use super::simd::{Quantized, vectorized};
+use super::simd::{Nf4View, vectorized};
+use super::{CpuEngine, Memory};
 use crate::backend::DType::F32;
 use crate::backend::Matrix;
-use crate::backend::nf4::{BLOCK, LEVELS, Nf4Weight};
+use crate::backend::nf4::{BLOCK, Nf4Weight, upper_bounds};
 
 /// The values in one task, which fit in L1.
 const RUN: usize = 64 * BLOCK;
 
-/// For each pair of neighbouring levels, the largest float32 that goes to the lower one.
-fn boundaries() -> [f32; 15] {
-    array::from_fn(|index| {
-        let middle = f64::from(LEVELS[index]).midpoint(f64::from(LEVELS[index + 1]));
-        if f64::from(middle as f32) > middle { (middle as f32).next_down() } else { middle as f32 }
-    })
-}
-
-pub fn quantize(engine: &mut Engine, memory: &Memory, views: [Matrix; 3]) -> Result<()> {
-    let (simd, [x, codes, maxima]) = (engine.simd, views.map(|matrix| memory.view(matrix)));
-    let boundaries = boundaries();
-    engine.team.runs((x.cols(), RUN), RUN, &|mut arena, cols| {
+pub fn quantize(engine: &mut CpuEngine, memory: &Memory, views: [Matrix; 3]) -> Result<()> {
+    let simd = engine.simd;
+    let [x, codes, maxima] = views.map(|matrix| memory.view(matrix));
+    let boundaries = upper_bounds();
+    engine.workers.runs((x.cols(), RUN), RUN, &|mut arena, cols| {
         let values = arena.take(cols.len().next_multiple_of(BLOCK));
         simd.read(x.slice_cols(cols.clone()), &mut values[..cols.len()]);
         values[cols.len()..].fill(0.0);
@@ -43,7 +33,7 @@ pub fn quantize(engine: &mut Engine, memory: &Memory, views: [Matrix; 3]) -> Res
 vectorized! {
     fn encode(
         blocks: &[[f32; BLOCK]],
-        boundaries: &[f32; 15],
+        boundaries: &[f32; 16],
         bytes: &mut [[u8; BLOCK / 2]],
         maxima: &mut [f32],
     ) {
@@ -56,7 +46,7 @@ vectorized! {
             for (code, x) in codes.iter_mut().zip(block) {
                 let share = x / divisor;
                 let mut below = 0u32;
-                for &boundary in boundaries {
+                for &boundary in &boundaries[..15] {
                     below += u32::from(boundary < share);
                 }
                 *code = below as u8;
@@ -70,15 +60,16 @@ vectorized! {
 }
 
 pub fn dequantize(
-    engine: &mut Engine,
+    engine: &mut CpuEngine,
     memory: &Memory,
     weight: Nf4Weight,
     y: Matrix,
 ) -> Result<()> {
-    let (simd, elements) = (engine.simd.exact(), y.elements());
-    let weight = Quantized::new(memory, Nf4Weight { rows: 1, cols: elements, ..weight }, F32);
+    let simd = engine.simd.exact();
+    let elements = y.elements();
+    let weight = Nf4View::new(memory, Nf4Weight { rows: 1, cols: elements, ..weight }, F32);
     let y = memory.view(y.reshape(1, elements));
-    engine.team.runs((elements, RUN), RUN, &|mut arena, cols| {
+    engine.workers.runs((elements, RUN), RUN, &|mut arena, cols| {
         let values = arena.matrix(1, cols.len(), F32);
         simd.dequantize(&weight.block(0..1, cols.clone()), values);
         simd.convert(values, y.slice_cols(cols));

@@ -2,17 +2,18 @@
 
 use anyhow::Result;
 
-use super::Engine;
 use super::copy::indices;
-use super::memory::Memory;
 use super::simd::vectorized;
 use super::view::{LINE, View};
+use super::{CpuEngine, Memory};
 use crate::backend::op::{Pairing, Rotary};
 
-pub fn run(engine: &mut Engine, memory: &Memory, op: Rotary) -> Result<()> {
+pub fn run(engine: &mut CpuEngine, memory: &Memory, op: Rotary) -> Result<()> {
     let Rotary { layout, pairing, inverse, .. } = op;
-    let (simd, qkv, table) = (engine.simd, memory.view(op.qkv), memory.view(op.table));
-    let (positions, axes) = (indices(memory, op.positions, table.rows())?, op.positions.cols);
+    let simd = engine.simd;
+    let (qkv, table) = (memory.view(op.qkv), memory.view(op.table));
+    let positions = indices(memory, op.positions, table.rows())?;
+    let axes = op.positions.cols;
     // Queries and keys lie in runs of heads that end where values begin.
     let (runs, width) = if layout.interleaved {
         (layout.heads, 2 * layout.size)
@@ -20,21 +21,14 @@ pub fn run(engine: &mut Engine, memory: &Memory, op: Rotary) -> Result<()> {
         (1, (layout.heads + layout.kv_heads) * layout.size)
     };
     let sign = if inverse { -1.0 } else { 1.0 };
-    engine.team.rows(qkv.shape(), width, &|mut arena, rows| {
+    engine.workers.rows(qkv.shape(), width, &|mut arena, rows| {
         let heads = arena.take(width);
         for row in rows {
+            let positions = &positions[row * axes..][..axes];
             for col in (0..runs).map(|run| layout.query_col(run)) {
                 let view = qkv.block(row..row + 1, col..col + width);
                 simd.read(view, heads);
-                turn(
-                    simd,
-                    heads,
-                    layout.size,
-                    pairing,
-                    table,
-                    &positions[row * axes..][..axes],
-                    sign,
-                );
+                rotate(simd, heads, layout.size, pairing, table, positions, sign);
                 simd.write(heads, view);
             }
         }
@@ -42,7 +36,7 @@ pub fn run(engine: &mut Engine, memory: &Memory, op: Rotary) -> Result<()> {
 }
 
 vectorized! {
-    fn turn(
+    fn rotate(
         heads: &mut [f32],
         size: usize,
         pairing: Pairing,
@@ -50,7 +44,7 @@ vectorized! {
         positions: &[u32],
         sign: f32,
     ) {
-        let turned = |a: f32, b: f32, cos: f32, sin: f32| {
+        let rotated = |a: f32, b: f32, cos: f32, sin: f32| {
             (a * cos - b * (sign * sin), b * cos + a * (sign * sin))
         };
         let width = table.cols();
@@ -60,7 +54,7 @@ vectorized! {
                 let run = &mut head[axis * width..][..width];
                 if pairing == Pairing::Adjacent {
                     for (([a, b], &cos), &sin) in run.as_chunks_mut().0.iter_mut().zip(cos).zip(sin) {
-                        (*a, *b) = turned(*a, *b, cos, sin);
+                        (*a, *b) = rotated(*a, *b, cos, sin);
                     }
                     continue;
                 }
@@ -72,12 +66,12 @@ vectorized! {
                 for ((a, b), (&cos, &sin)) in lines.zip(angles) {
                     let (mut new_a, mut new_b) = (*a, *b);
                     for i in 0..LINE {
-                        (new_a[i], new_b[i]) = turned(new_a[i], new_b[i], cos[i], sin[i]);
+                        (new_a[i], new_b[i]) = rotated(new_a[i], new_b[i], cos[i], sin[i]);
                     }
                     (*a, *b) = (new_a, new_b);
                 }
                 for i in whole..width / 2 {
-                    (a[i], b[i]) = turned(a[i], b[i], cos[i], sin[i]);
+                    (a[i], b[i]) = rotated(a[i], b[i], cos[i], sin[i]);
                 }
             }
         }

@@ -52,7 +52,7 @@ pub(super) fn processor_name() -> Option<String> {
     Some(name.trim().to_owned())
 }
 
-/// The least room under any limit on the way from the process's group to the root.
+/// The least free memory under any limit on the way from the process's group to the root.
 fn group_headroom(root: &Path, groups: &str) -> Option<usize> {
     let headroom = |line: &str| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
@@ -63,7 +63,7 @@ fn group_headroom(root: &Path, groups: &str) -> Option<usize> {
             }
             _ => return None,
         };
-        let room = |group: &Path| {
+        let free = |group: &Path| {
             let read = |name| fs::read_to_string(root.join(group).join(name)).ok();
             let number = |name| read(name)?.trim().parse::<usize>().ok();
             let statistics = read("memory.stat").unwrap_or_default();
@@ -72,7 +72,7 @@ fn group_headroom(root: &Path, groups: &str) -> Option<usize> {
                 .map(|name| field(&statistics, &format!("{prefix}{name}")).unwrap_or(0));
             Some(number(limit)?.saturating_sub(number(usage)?.saturating_sub(cached.iter().sum())))
         };
-        Path::new(path.trim_start_matches('/')).ancestors().filter_map(room).min()
+        Path::new(path.trim_start_matches('/')).ancestors().filter_map(free).min()
     };
     groups.lines().filter_map(headroom).min()
 }

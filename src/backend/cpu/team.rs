@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 
-use super::memory::Scratch;
+use super::memory::CpuScratch;
 use super::pool::Pool;
 use super::view::{Arena, LINE, View, run};
 use crate::backend::DType;
@@ -63,13 +63,13 @@ impl Iterator for Tasks<'_> {
 pub struct Team {
     pool: Pool,
     queues: Vec<Queue>,
-    pub arenas: Scratch,
+    pub arenas: CpuScratch,
 }
 
 impl Team {
     pub fn new(threads: usize) -> Result<Self> {
         let queues = (0..threads).map(|_| Queue::default()).collect();
-        Ok(Self { pool: Pool::new(threads)?, queues, arenas: Scratch::default() })
+        Ok(Self { pool: Pool::new(threads)?, queues, arenas: CpuScratch::default() })
     }
 
     pub fn threads(&self) -> usize {

@@ -41,7 +41,7 @@ impl Bare {
     fn zeros(&mut self, rows: usize, cols: usize, dtype: DType) -> Matrix {
         let buffer = BufferId(self.buffers);
         self.buffers += 1;
-        self.cpu.allocate(buffer, rows * cols * dtype.bytes(), Place::Device).unwrap();
+        self.cpu.allocate(buffer, rows * cols * dtype.bytes(), Placement::Device).unwrap();
         Matrix { buffer, offset: 0, rows, cols, stride: cols, dtype }
     }
 
@@ -51,7 +51,7 @@ impl Bare {
     }
 
     fn run(&mut self, op: Op<'_>) -> Result<()> {
-        self.cpu.run(Checked::new(&op, |_| Ok(Place::Device))?)
+        self.cpu.run(Checked::new(&op, |_| Ok(Placement::Device))?)
     }
 
     fn linear(
@@ -59,7 +59,8 @@ impl Bare {
         &Extents { tokens, dtype, .. }: &Extents,
         shape: &LinearShape,
     ) -> Result<()> {
-        let (mut parts, mut width, mut ranks) = (Vec::new(), 0, 0);
+        let mut parts = Vec::new();
+        let (mut width, mut ranks) = (0, 0);
         for &(outputs, rank) in &shape.parts {
             let (a, b) =
                 (self.trained(rank, shape.inputs, dtype), self.trained(outputs, rank, dtype));
@@ -72,7 +73,7 @@ impl Bare {
         }
         let [x, dx, y, saved] =
             [shape.inputs, shape.inputs, width, ranks].map(|cols| self.zeros(tokens, cols, dtype));
-        let linear = Linear { x, parts: &parts, saved: Some(saved), room: 0, expanded: None };
+        let linear = Linear { x, parts: &parts, saved: Some(saved), extra_cols: 0, expanded: None };
         self.run(Op::Linear { linear, y: Some(y), residual: None })?;
         self.run(Op::LinearBackward { linear, dy: y, dx: Some(dx) })?;
 
@@ -142,7 +143,7 @@ fn nothing_within_the_extents_outgrows_what_is_reserved() -> Result<()> {
             bare.cpu.reserve(&extents)?;
             let reserved = bare.cpu.scratches().map(|scratch| scratch.words);
             assert_eq!(
-                reserved.map(Scratch::bytes).iter().sum::<usize>(),
+                reserved.map(CpuScratch::bytes).iter().sum::<usize>(),
                 scratch_bytes(&extents, 3)
             );
             bare.linear(&extents, &extents.linears[0])?;
@@ -160,9 +161,11 @@ fn an_index_beyond_its_table_is_an_error() -> Result<()> {
     let (table, x, rows) = (bare.zeros(3, 2, F32), bare.zeros(1, 2, F32), bare.zeros(1, 1, U32));
     bare.cpu.upload(rows.buffer, 0, &3u32.to_le_bytes())?;
     let layout = HeadLayout { heads: 1, kv_heads: 1, size: 2, interleaved: false };
-    let (qkv, pairing) = (bare.zeros(1, 6, F32), Pairing::Halves);
-    let (head, weights, losses) =
-        (Parameter::frozen(table), bare.zeros(1, 1, F32), bare.zeros(1, 2, F32));
+    let qkv = bare.zeros(1, 6, F32);
+    let pairing = Pairing::Halves;
+    let head = Parameter::frozen(table);
+    let weights = bare.zeros(1, 1, F32);
+    let losses = bare.zeros(1, 2, F32);
     let loss = CrossEntropy { x, head, targets: rows, weights, z_weight: 0.0, losses, dx: None };
     for op in [
         Op::Gather { table, rows, y: x },

@@ -4,12 +4,12 @@ use std::ffi::{c_int, c_void};
 
 use anyhow::{Result, ensure};
 
-use super::driver::{Handle, Owned, Status, Stream, call};
+use super::driver::{CudaStatus, Handle, Owned, Stream, call};
 use super::library::entry_points;
-use super::view::{Product, View};
+use super::view::{Gemm, GpuView};
 use crate::backend::DType;
 
-const NOT_SUPPORTED: Status = 15;
+const NOT_SUPPORTED: CudaStatus = 15;
 const COMPUTE_32F: c_int = 68;
 const DESC_TRANSA: c_int = 3;
 const ALGO_CONFIG_SPLITK_NUM: c_int = 2;
@@ -33,36 +33,36 @@ pub const UNSPLIT_WORKSPACE_BYTES: usize = 8 << 10;
 pub struct Algorithm {
     opaque: [u64; 8],
     workspace_bytes: usize,
-    state: Status,
+    state: CudaStatus,
     waves: f32,
     reserved: [c_int; 4],
 }
 
 entry_points!(Lt {
     fn cublasLtGetVersion() -> usize;
-    fn cublasLtCreate(*mut Handle) -> Status;
-    fn cublasLtDestroy(Handle) -> Status;
-    fn cublasLtMatmulDescCreate(*mut Handle, c_int, c_int) -> Status;
-    fn cublasLtMatmulDescSetAttribute(Handle, c_int, *const c_void, usize) -> Status;
-    fn cublasLtMatmulDescDestroy(Handle) -> Status;
-    fn cublasLtMatrixLayoutCreate(*mut Handle, c_int, u64, u64, i64) -> Status;
-    fn cublasLtMatrixLayoutDestroy(Handle) -> Status;
-    fn cublasLtMatmulPreferenceCreate(*mut Handle) -> Status;
-    fn cublasLtMatmulPreferenceSetAttribute(Handle, c_int, *const c_void, usize) -> Status;
-    fn cublasLtMatmulPreferenceDestroy(Handle) -> Status;
+    fn cublasLtCreate(*mut Handle) -> CudaStatus;
+    fn cublasLtDestroy(Handle) -> CudaStatus;
+    fn cublasLtMatmulDescCreate(*mut Handle, c_int, c_int) -> CudaStatus;
+    fn cublasLtMatmulDescSetAttribute(Handle, c_int, *const c_void, usize) -> CudaStatus;
+    fn cublasLtMatmulDescDestroy(Handle) -> CudaStatus;
+    fn cublasLtMatrixLayoutCreate(*mut Handle, c_int, u64, u64, i64) -> CudaStatus;
+    fn cublasLtMatrixLayoutDestroy(Handle) -> CudaStatus;
+    fn cublasLtMatmulPreferenceCreate(*mut Handle) -> CudaStatus;
+    fn cublasLtMatmulPreferenceSetAttribute(Handle, c_int, *const c_void, usize) -> CudaStatus;
+    fn cublasLtMatmulPreferenceDestroy(Handle) -> CudaStatus;
     fn cublasLtMatmulAlgoGetHeuristic(
         Handle, Handle, Handle, Handle, Handle, Handle, Handle, c_int, *mut Algorithm, *mut c_int,
-    ) -> Status;
+    ) -> CudaStatus;
     fn cublasLtMatmulAlgoCheck(
         Handle, Handle, Handle, Handle, Handle, Handle, *const [u64; 8], *mut Algorithm,
-    ) -> Status;
+    ) -> CudaStatus;
     fn cublasLtMatmulAlgoConfigGetAttribute(
         *const [u64; 8], c_int, *mut c_int, usize, *mut usize,
-    ) -> Status;
+    ) -> CudaStatus;
     fn cublasLtMatmul(
         Handle, Handle, *const f32, u64, Handle, u64, Handle, *const f32, u64, Handle, u64, Handle,
         *const [u64; 8], u64, usize, Handle,
-    ) -> Status;
+    ) -> CudaStatus;
 });
 
 impl Lt {
@@ -72,7 +72,7 @@ impl Lt {
         [number / 10000, number / 100 % 100, number % 100]
     }
 
-    fn check(&self, call: &str, status: Status) -> Result<()> {
+    fn check(&self, call: &str, status: CudaStatus) -> Result<()> {
         ensure!(status == 0, "{call} failed with cuBLAS status {status}");
         Ok(())
     }
@@ -80,7 +80,7 @@ impl Lt {
 
 /// A row-major matrix, which column-major cuBLASLt sees as its transpose.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Layout {
+struct MatrixLayout {
     rows: usize,
     cols: usize,
     stride: usize,
@@ -88,9 +88,9 @@ struct Layout {
     alignment: u32,
 }
 
-impl From<View> for Layout {
-    fn from(view: View) -> Self {
-        let View { rows, cols, stride, dtype, .. } = view;
+impl From<GpuView> for MatrixLayout {
+    fn from(view: GpuView) -> Self {
+        let GpuView { rows, cols, stride, dtype, .. } = view;
         Self { rows, cols, stride, dtype, alignment: view.alignment() }
     }
 }
@@ -99,7 +99,8 @@ fn data_type(dtype: DType) -> c_int {
     match dtype {
         DType::F16 => 2,
         DType::Bf16 => 14,
-        _ => 0,
+        DType::F32 => 0,
+        DType::U32 | DType::U8 => unreachable!("operands of products are checked to be floats"),
     }
 }
 
@@ -112,8 +113,8 @@ pub struct Workspace {
 
 /// All that the choice of an algorithm depends on, in cuBLASLt's order A, B, C, D.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Shape {
-    layouts: [Layout; 4],
+pub struct GemmShape {
+    layouts: [MatrixLayout; 4],
     transposed: [bool; 2],
     scaled: bool,
     adds: bool,
@@ -121,14 +122,14 @@ pub struct Shape {
 }
 
 /// Dᵀ = Bᵀ Aᵀ, so the factors change places.
-fn operands(Product { a, b, c, d, .. }: Product) -> [View; 4] {
+fn operands(Gemm { a, b, c, d, .. }: Gemm) -> [GpuView; 4] {
     [b.view, a.view, c.unwrap_or(d), d]
 }
 
-impl Shape {
-    pub fn new(product: Product, workspace: Workspace) -> Self {
+impl GemmShape {
+    pub fn new(product: Gemm, workspace: Workspace) -> Self {
         Self {
-            layouts: operands(product).map(Layout::from),
+            layouts: operands(product).map(MatrixLayout::from),
             transposed: [product.b.transposed, product.a.transposed],
             scaled: product.scale != 1.0,
             adds: product.c.is_some(),
@@ -139,7 +140,7 @@ impl Shape {
 
 /// A shape in cuBLASLt's descriptors.
 pub struct Problem {
-    shape: Shape,
+    shape: GemmShape,
     description: Owned,
     layouts: Vec<Owned>,
 }
@@ -166,12 +167,14 @@ impl Cublas {
         Ok(Self { lt, library })
     }
 
-    pub fn problem(&self, shape: Shape) -> Result<Problem> {
+    pub fn problem(&self, shape: GemmShape) -> Result<Problem> {
         let lt = self.lt;
         // A product in place must name C and D by one descriptor.
         let distinct = if shape.layouts[2] == shape.layouts[3] { 3 } else { 4 };
-        let layout = |&Layout { rows, cols, stride, dtype, .. }| {
-            let (dtype, rows, cols) = (data_type(dtype), rows as u64, cols as u64);
+        let layout = |&MatrixLayout { rows, cols, stride, dtype, .. }| {
+            let dtype = data_type(dtype);
+            let rows = rows as u64;
+            let cols = cols as u64;
             // SAFETY: the two functions are a pair.
             unsafe {
                 Owned::new(
@@ -188,14 +191,18 @@ impl Cublas {
 
     /// Up to `most` algorithms, with the one that the heuristic expects to be fastest first.
     pub fn suggest(&self, problem: &Problem, most: usize) -> Result<Vec<Algorithm>> {
-        let ([description, a, b, c, d], library) = (problem.handles(), self.library.handle);
+        let [description, a, b, c, d] = problem.handles();
+        let library = self.library.handle;
         let preference = prefer(self.lt, problem.shape)?;
-        let (mut found, mut count) = (vec![Algorithm::default(); most], 0);
-        // SAFETY: the descriptors are alive, and there is room for the results asked for.
+        let mut found = vec![Algorithm::default(); most];
+        let mut count = 0;
+        // SAFETY: the descriptors are alive, and `found` can hold the results asked for.
         let status = unsafe {
-            let (preference, room, to) = (preference.handle, most as c_int, found.as_mut_ptr());
+            let preference = preference.handle;
+            let capacity = most as c_int;
+            let to = found.as_mut_ptr();
             let find = self.lt.cublasLtMatmulAlgoGetHeuristic;
-            find(library, description, a, b, c, d, preference, room, to, &mut count)
+            find(library, description, a, b, c, d, preference, capacity, to, &mut count)
         };
         if status == NOT_SUPPORTED {
             return Ok(Vec::new());
@@ -217,7 +224,8 @@ impl Cublas {
     }
 
     fn workspace_for(&self, problem: &Problem, algorithm: &Algorithm) -> Option<usize> {
-        let ([description, a, b, c, d], mut found) = (problem.handles(), Algorithm::default());
+        let [description, a, b, c, d] = problem.handles();
+        let mut found = Algorithm::default();
         // SAFETY: the descriptors are alive, and the result is a local.
         let status = unsafe {
             let check = self.lt.cublasLtMatmulAlgoCheck;
@@ -249,30 +257,19 @@ impl Cublas {
         &self,
         problem: &Problem,
         algorithm: &Algorithm,
-        product: Product,
+        product: Gemm,
         workspace: Workspace,
         stream: &Stream,
     ) -> Result<bool> {
-        let ([description, a, b, c, d], views) = (problem.handles(), operands(product));
+        let [description, a, b, c, d] = problem.handles();
+        let [at_a, at_b, at_c, at_d] = operands(product).map(|view| view.address);
+        let (alpha, beta) = (&product.scale, &f32::from(product.c.is_some()));
         // SAFETY: the descriptors are alive and describe these views; the scalars are read at once.
+        #[rustfmt::skip]
         let status = unsafe {
             (self.lt.cublasLtMatmul)(
-                self.library.handle,
-                description,
-                &product.scale,
-                views[0].address,
-                a,
-                views[1].address,
-                b,
-                &f32::from(product.c.is_some()),
-                views[2].address,
-                c,
-                views[3].address,
-                d,
-                &algorithm.opaque,
-                workspace.address,
-                workspace.bytes,
-                stream.handle(),
+                self.library.handle, description, alpha, at_a, a, at_b, b, beta, at_c, c, at_d, d,
+                &algorithm.opaque, workspace.address, workspace.bytes, stream.handle(),
             )
         };
         if status == NOT_SUPPORTED {
@@ -282,7 +279,7 @@ impl Cublas {
     }
 }
 
-fn describe(lt: &Lt, shape: Shape) -> Result<Owned> {
+fn describe(lt: &Lt, shape: GemmShape) -> Result<Owned> {
     // SAFETY: the two functions are a pair, and each attribute is a local of the stated size.
     unsafe {
         let description = Owned::new(
@@ -297,14 +294,15 @@ fn describe(lt: &Lt, shape: Shape) -> Result<Owned> {
     }
 }
 
-fn prefer(lt: &Lt, shape: Shape) -> Result<Owned> {
+fn prefer(lt: &Lt, shape: GemmShape) -> Result<Owned> {
     // SAFETY: the two functions are a pair.
     let preference = unsafe {
         let create = |new: &mut _| call!(lt, cublasLtMatmulPreferenceCreate(new));
         Owned::new(create, lt.cublasLtMatmulPreferenceDestroy)?
     };
     let set = |attribute, value: &[u8]| {
-        let (handle, start) = (preference.handle, value.as_ptr().cast());
+        let handle = preference.handle;
+        let start = value.as_ptr().cast();
         // SAFETY: the pointer and the size are those of a slice.
         unsafe {
             call!(lt, cublasLtMatmulPreferenceSetAttribute(handle, attribute, start, value.len()))

@@ -7,9 +7,9 @@ use anyhow::{Result, bail};
 
 use super::library::entry_points;
 
-pub type Status = c_int;
-pub const STUB_LIBRARY: Status = 34;
-pub const NO_DEVICE: Status = 100;
+pub type CudaStatus = c_int;
+pub const STUB_LIBRARY: CudaStatus = 34;
+pub const NO_DEVICE: CudaStatus = 100;
 
 /// An opaque object of the driver or of cuBLASLt.
 #[repr(transparent)]
@@ -24,57 +24,57 @@ impl Handle {
 }
 
 entry_points!(Driver {
-    fn cuInit(c_uint) -> Status;
-    fn cuDriverGetVersion(*mut c_int) -> Status;
-    fn cuGetErrorString(Status, *mut *const c_char) -> Status;
-    fn cuDeviceGetCount(*mut c_int) -> Status;
-    fn cuDeviceGet(*mut c_int, c_int) -> Status;
-    fn cuDeviceGetName(*mut c_char, c_int, c_int) -> Status;
-    fn cuDeviceGetUuid_v2(*mut [u8; 16], c_int) -> Status;
-    fn cuDeviceGetAttribute(*mut c_int, c_int, c_int) -> Status;
-    fn cuDeviceTotalMem_v2(*mut usize, c_int) -> Status;
-    fn cuDevicePrimaryCtxRetain(*mut Handle, c_int) -> Status;
-    fn cuCtxSetCurrent(Handle) -> Status;
-    fn cuMemGetInfo_v2(*mut usize, *mut usize) -> Status;
-    fn cuMemAlloc_v2(*mut u64, usize) -> Status;
-    fn cuMemFree_v2(u64) -> Status;
-    fn cuMemHostAlloc(*mut *mut u8, usize, c_uint) -> Status;
-    fn cuMemFreeHost(*mut u8) -> Status;
-    fn cuMemcpyHtoDAsync_v2(u64, *const u8, usize, Handle) -> Status;
-    fn cuMemcpyDtoHAsync_v2(*mut u8, u64, usize, Handle) -> Status;
-    fn cuMemsetD8Async(u64, u8, usize, Handle) -> Status;
-    fn cuStreamCreate(*mut Handle, c_uint) -> Status;
-    fn cuStreamDestroy_v2(Handle) -> Status;
-    fn cuStreamSynchronize(Handle) -> Status;
-    fn cuStreamWaitEvent(Handle, Handle, c_uint) -> Status;
-    fn cuEventCreate(*mut Handle, c_uint) -> Status;
-    fn cuEventDestroy_v2(Handle) -> Status;
-    fn cuEventRecord(Handle, Handle) -> Status;
-    fn cuEventSynchronize(Handle) -> Status;
-    fn cuEventElapsedTime(*mut f32, Handle, Handle) -> Status;
-    fn cuStreamBeginCapture_v2(Handle, c_int) -> Status;
-    fn cuStreamEndCapture(Handle, *mut Handle) -> Status;
-    fn cuGraphGetNodes(Handle, *mut Handle, *mut usize) -> Status;
-    fn cuGraphDestroy(Handle) -> Status;
-    fn cuGraphInstantiateWithFlags(*mut Handle, Handle, u64) -> Status;
-    fn cuGraphLaunch(Handle, Handle) -> Status;
-    fn cuGraphExecDestroy(Handle) -> Status;
-    fn cuModuleLoadData(*mut Handle, *const c_char) -> Status;
-    fn cuModuleUnload(Handle) -> Status;
-    fn cuModuleGetFunction(*mut Handle, Handle, *const c_char) -> Status;
-    fn cuFuncSetAttribute(Handle, c_int, c_int) -> Status;
+    fn cuInit(c_uint) -> CudaStatus;
+    fn cuDriverGetVersion(*mut c_int) -> CudaStatus;
+    fn cuGetErrorString(CudaStatus, *mut *const c_char) -> CudaStatus;
+    fn cuDeviceGetCount(*mut c_int) -> CudaStatus;
+    fn cuDeviceGet(*mut c_int, c_int) -> CudaStatus;
+    fn cuDeviceGetName(*mut c_char, c_int, c_int) -> CudaStatus;
+    fn cuDeviceGetUuid_v2(*mut [u8; 16], c_int) -> CudaStatus;
+    fn cuDeviceGetAttribute(*mut c_int, c_int, c_int) -> CudaStatus;
+    fn cuDeviceTotalMem_v2(*mut usize, c_int) -> CudaStatus;
+    fn cuDevicePrimaryCtxRetain(*mut Handle, c_int) -> CudaStatus;
+    fn cuCtxSetCurrent(Handle) -> CudaStatus;
+    fn cuMemGetInfo_v2(*mut usize, *mut usize) -> CudaStatus;
+    fn cuMemAlloc_v2(*mut u64, usize) -> CudaStatus;
+    fn cuMemFree_v2(u64) -> CudaStatus;
+    fn cuMemHostAlloc(*mut *mut u8, usize, c_uint) -> CudaStatus;
+    fn cuMemFreeHost(*mut u8) -> CudaStatus;
+    fn cuMemcpyHtoDAsync_v2(u64, *const u8, usize, Handle) -> CudaStatus;
+    fn cuMemcpyDtoHAsync_v2(*mut u8, u64, usize, Handle) -> CudaStatus;
+    fn cuMemsetD8Async(u64, u8, usize, Handle) -> CudaStatus;
+    fn cuStreamCreate(*mut Handle, c_uint) -> CudaStatus;
+    fn cuStreamDestroy_v2(Handle) -> CudaStatus;
+    fn cuStreamSynchronize(Handle) -> CudaStatus;
+    fn cuStreamWaitEvent(Handle, Handle, c_uint) -> CudaStatus;
+    fn cuEventCreate(*mut Handle, c_uint) -> CudaStatus;
+    fn cuEventDestroy_v2(Handle) -> CudaStatus;
+    fn cuEventRecord(Handle, Handle) -> CudaStatus;
+    fn cuEventSynchronize(Handle) -> CudaStatus;
+    fn cuEventElapsedTime(*mut f32, Handle, Handle) -> CudaStatus;
+    fn cuStreamBeginCapture_v2(Handle, c_int) -> CudaStatus;
+    fn cuStreamEndCapture(Handle, *mut Handle) -> CudaStatus;
+    fn cuGraphGetNodes(Handle, *mut Handle, *mut usize) -> CudaStatus;
+    fn cuGraphDestroy(Handle) -> CudaStatus;
+    fn cuGraphInstantiateWithFlags(*mut Handle, Handle, u64) -> CudaStatus;
+    fn cuGraphLaunch(Handle, Handle) -> CudaStatus;
+    fn cuGraphExecDestroy(Handle) -> CudaStatus;
+    fn cuModuleLoadData(*mut Handle, *const c_char) -> CudaStatus;
+    fn cuModuleUnload(Handle) -> CudaStatus;
+    fn cuModuleGetFunction(*mut Handle, Handle, *const c_char) -> CudaStatus;
+    fn cuFuncSetAttribute(Handle, c_int, c_int) -> CudaStatus;
     fn cuTensorMapEncodeTiled(
         *mut [u64; 16], c_uint, c_uint, *mut c_void, *const u64, *const u64, *const u32, *const u32,
         c_uint, c_uint, c_uint, c_uint,
-    ) -> Status;
+    ) -> CudaStatus;
     fn cuLaunchKernel(
         Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle,
         *mut *const c_void, *mut *mut c_void,
-    ) -> Status;
+    ) -> CudaStatus;
 });
 
 impl Driver {
-    pub fn check(&self, call: &str, status: Status) -> Result<()> {
+    pub fn check(&self, call: &str, status: CudaStatus) -> Result<()> {
         if status == 0 {
             return Ok(());
         }
@@ -98,12 +98,12 @@ pub(super) use call;
 
 /// A GPU's primary context, which cuBLASLt and NCCL share. It lives until the process ends.
 #[derive(Clone, Copy)]
-pub struct Context {
+pub struct CudaContext {
     pub driver: &'static Driver,
     handle: Handle,
 }
 
-impl Context {
+impl CudaContext {
     pub fn retain(driver: &'static Driver, device: c_int) -> Result<Self> {
         let mut handle = Handle::NULL;
         // SAFETY: the only pointer is to a local.
@@ -130,7 +130,7 @@ impl Context {
 /// An object with the function that destroys it.
 pub struct Owned {
     pub handle: Handle,
-    destroy: unsafe extern "C" fn(Handle) -> Status,
+    destroy: unsafe extern "C" fn(Handle) -> CudaStatus,
 }
 
 impl Owned {
@@ -138,7 +138,7 @@ impl Owned {
     /// On success `create` must write a handle that `destroy` takes.
     pub unsafe fn new(
         create: impl FnOnce(&mut Handle) -> Result<()>,
-        destroy: unsafe extern "C" fn(Handle) -> Status,
+        destroy: unsafe extern "C" fn(Handle) -> CudaStatus,
     ) -> Result<Self> {
         let mut handle = Handle::NULL;
         create(&mut handle)?;
@@ -178,13 +178,13 @@ impl Stream {
         unsafe { call!(self.driver, cuStreamSynchronize(self.handle())) }
     }
 
-    pub fn record(&self, event: &Event) -> Result<()> {
+    pub fn record(&self, event: &CudaEvent) -> Result<()> {
         // SAFETY: both are alive.
         unsafe { call!(self.driver, cuEventRecord(event.event.handle, self.handle())) }
     }
 
     /// Later work on this stream waits for the event's latest record. The host does not.
-    pub fn wait(&self, event: &Event) -> Result<()> {
+    pub fn wait(&self, event: &CudaEvent) -> Result<()> {
         // SAFETY: both are alive.
         unsafe { call!(self.driver, cuStreamWaitEvent(self.handle(), event.event.handle, 0)) }
     }
@@ -209,12 +209,12 @@ impl Stream {
     }
 }
 
-pub struct Event {
+pub struct CudaEvent {
     driver: &'static Driver,
     event: Owned,
 }
 
-impl Event {
+impl CudaEvent {
     pub fn new(driver: &'static Driver) -> Result<Self> {
         const DISABLE_TIMING: c_uint = 2;
         Self::with_flags(driver, DISABLE_TIMING)
@@ -228,7 +228,9 @@ impl Event {
 
     /// Takes two stamps that the stream has passed.
     pub fn seconds_since(&self, start: &Self) -> Result<f64> {
-        let (mut milliseconds, start, end) = (0.0, start.event.handle, self.event.handle);
+        let mut milliseconds = 0.0;
+        let start = start.event.handle;
+        let end = self.event.handle;
         // SAFETY: both are alive, and the pointer is to a local.
         unsafe { call!(self.driver, cuEventElapsedTime(&mut milliseconds, start, end))? };
         Ok(f64::from(milliseconds) / 1e3)
@@ -250,14 +252,14 @@ impl Event {
 }
 
 /// One allocation on the device, or of pinned host memory. Work that uses it must end before it drops.
-pub struct Memory {
+pub struct Allocation {
     driver: &'static Driver,
     pub address: u64,
     pub bytes: usize,
     pub on_host: bool,
 }
 
-impl Memory {
+impl Allocation {
     pub fn device(driver: &'static Driver, bytes: usize) -> Result<Self> {
         let mut address = 0;
         // SAFETY: the only pointer is to a local.
@@ -281,7 +283,7 @@ impl Memory {
     }
 }
 
-impl Drop for Memory {
+impl Drop for Allocation {
     fn drop(&mut self) {
         // SAFETY: the address came from the matching allocator, and is freed once.
         unsafe {

@@ -11,7 +11,7 @@ use anyhow::Result;
 
 use super::Cuda;
 use super::driver::{Owned, call};
-use crate::backend::{BufferId, GraphKey, Graphs, Turn};
+use crate::backend::{BufferId, GraphAction, GraphKey, Graphs};
 
 /// Graphs take memory on the card, out of the context's allowance. Once they hold this much, further
 /// passes run directly.
@@ -27,19 +27,19 @@ struct Graph {
     bytes: usize,
 }
 
-struct Pass {
+struct GraphPass {
     /// `None` until its second run.
     graph: Option<Graph>,
     /// How many buffers there were at its first run. It cannot use a later one.
     buffers: usize,
 }
 
-pub struct Cache {
+pub struct GraphCache {
     enabled: bool,
-    passes: HashMap<GraphKey, Pass>,
+    passes: HashMap<GraphKey, GraphPass>,
 }
 
-impl Cache {
+impl GraphCache {
     pub fn new(driver_version: c_int) -> Self {
         let wanted = std::env::var_os("TRAINER_CUDA_GRAPHS").is_none_or(|value| value != "0");
         Self { enabled: wanted && driver_version >= OLDEST_DRIVER, passes: HashMap::new() }
@@ -54,7 +54,7 @@ impl Cache {
         self.passes.retain(|_, pass| pass.buffers <= freed.0);
     }
 
-    fn has_room(&self) -> bool {
+    fn has_capacity(&self) -> bool {
         let graphs = self.passes.values().flat_map(|pass| &pass.graph);
         let (nodes, bytes) = graphs.fold((0, 0), |sum, it| (sum.0 + it.nodes, sum.1 + it.bytes));
         self.enabled && nodes < MOST_NODES && bytes < MOST_BYTES
@@ -63,14 +63,17 @@ impl Cache {
 
 impl Cuda {
     fn launch_graph(&self, graph: &Graph) -> Result<()> {
-        let (driver, stream) = (self.context.driver, self.stream.handle());
+        let driver = self.context.driver;
+        let stream = self.stream.handle();
         // SAFETY: both are alive, and a graph is dropped with any memory that it uses.
         unsafe { call!(driver, cuGraphLaunch(graph.executable.handle, stream)) }
     }
 
     /// Ends the capture, whether or not all was `recorded`. Also gives the card's free bytes before.
     fn instantiate(&self, recorded: Result<()>) -> Result<(Graph, usize)> {
-        let (driver, stream, mut nodes) = (self.context.driver, self.stream.handle(), 0);
+        let driver = self.context.driver;
+        let stream = self.stream.handle();
+        let mut nodes = 0;
         // SAFETY: each two functions are a pair, and without a list only the count is written.
         unsafe {
             let end = |graph: &mut _| call!(driver, cuStreamEndCapture(stream, graph));
@@ -88,21 +91,24 @@ impl Cuda {
 }
 
 impl Graphs for Cuda {
-    fn begin(&mut self, key: GraphKey) -> Result<Turn> {
+    fn begin(&mut self, key: GraphKey) -> Result<GraphAction> {
         /// Leaves the calls of other threads, such as NCCL's, alone.
         const THREAD_LOCAL: c_int = 1;
         self.context.enter()?;
         match self.graphs.passes.get(&key).map(|pass| &pass.graph) {
-            Some(Some(graph)) => self.launch_graph(graph).map(|()| Turn::Replayed),
-            Some(None) if self.graphs.has_room() => {
-                let (driver, stream) = (self.context.driver, self.stream.handle());
+            Some(Some(graph)) => self.launch_graph(graph).map(|()| GraphAction::Replayed),
+            Some(None) if self.graphs.has_capacity() => {
+                let driver = self.context.driver;
+                let stream = self.stream.handle();
                 // SAFETY: the stream is alive.
                 unsafe { call!(driver, cuStreamBeginCapture_v2(stream, THREAD_LOCAL))? };
-                Ok(Turn::Capture)
+                Ok(GraphAction::Capture)
             }
             _ => {
-                self.graphs.passes.insert(key, Pass { graph: None, buffers: self.buffers.len() });
-                Ok(Turn::Direct)
+                self.graphs
+                    .passes
+                    .insert(key, GraphPass { graph: None, buffers: self.buffers.len() });
+                Ok(GraphAction::Direct)
             }
         }
     }

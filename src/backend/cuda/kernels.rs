@@ -8,7 +8,7 @@ use std::ptr::null_mut;
 use anyhow::{Context, Result, ensure};
 
 use super::driver::{Driver, Handle, Owned, Stream, call};
-use super::manifest::{Grid, Manifest};
+use super::manifest::{Grid, KernelManifest};
 
 /// `Jobs` of `kernels/common.cuh`.
 #[repr(C)]
@@ -41,26 +41,30 @@ struct Module {
 
 pub struct Kernels {
     driver: &'static Driver,
-    pub manifest: Manifest,
+    pub manifest: KernelManifest,
     modules: HashMap<&'static str, Module>,
 }
 
 impl Kernels {
     pub fn new(driver: &'static Driver, capability: (u32, u32)) -> Result<Self> {
-        Ok(Self { driver, manifest: Manifest::new(capability)?, modules: HashMap::new() })
+        Ok(Self { driver, manifest: KernelManifest::new(capability)?, modules: HashMap::new() })
     }
 
     /// Checks the arguments' sizes against the kernel's. Their addresses come from checked views.
     pub fn launch(&mut self, stream: &Stream, grid: Grid, arguments: &[&dyn Any]) -> Result<()> {
-        const MAX_DYNAMIC_SHARED_SIZE_BYTES: c_int = 8;
-        let (kernel, file, name) = (grid.kernel, &*grid.kernel.file, grid.kernel.function());
+        const MAX_SHARED_BYTES: c_int = 8;
+        let kernel = grid.kernel;
+        let file = &*grid.kernel.file;
+        let name = grid.kernel.function();
         if !self.modules.contains_key(file) {
             let module = self.load(file).with_context(|| format!("cannot load {file}"))?;
             self.modules.insert(file, module);
         }
         let function = self.modules.get_mut(file).and_then(|module| module.functions.get_mut(name));
         let function = function.with_context(|| format!("{file} has no kernel {name}"))?;
-        let (driver, handle, expected) = (self.driver, function.handle, &function.parameter_bytes);
+        let driver = self.driver;
+        let handle = function.handle;
+        let expected = &function.parameter_bytes;
         ensure!(
             arguments.iter().map(|&argument| size_of_val(argument)).eq(expected.iter().copied()),
             "{name} in {file} takes arguments of {expected:?} bytes, unlike this binary's kernel"
@@ -68,40 +72,28 @@ impl Kernels {
         let mut pointers: Vec<*const c_void> =
             arguments.iter().map(|&argument| std::ptr::from_ref(argument).cast()).collect();
         let (x, y) = (u32::try_from(grid.blocks.0)?, u32::try_from(grid.blocks.1)?);
-        let (threads, shared) = (grid.threads as u32, kernel.shared_bytes as u32);
-        // SAFETY: there is one pointer for each parameter, to as many bytes as the driver reads.
-        unsafe {
-            if kernel.shared_bytes > function.allowed_shared_bytes {
-                call!(
-                    driver,
-                    cuFuncSetAttribute(handle, MAX_DYNAMIC_SHARED_SIZE_BYTES, shared as c_int)
-                )?;
-                function.allowed_shared_bytes = kernel.shared_bytes;
-            }
-            let (stream, pointers) = (stream.handle(), pointers.as_mut_ptr());
-            call!(
-                driver,
-                cuLaunchKernel(
-                    handle,
-                    x,
-                    y,
-                    1,
-                    threads,
-                    1,
-                    1,
-                    shared,
-                    stream,
-                    pointers,
-                    null_mut()
-                )
-            )
+        let shared = kernel.shared_bytes as u32;
+        if kernel.shared_bytes > function.allowed_shared_bytes {
+            // SAFETY: takes no pointer.
+            unsafe {
+                call!(driver, cuFuncSetAttribute(handle, MAX_SHARED_BYTES, shared as c_int))?
+            };
+            function.allowed_shared_bytes = kernel.shared_bytes;
         }
-        .with_context(|| format!("cannot launch {name}"))
+        let threads = grid.threads as u32;
+        let list = pointers.as_mut_ptr();
+        // SAFETY: there is one pointer for each parameter, to as many bytes as the driver reads.
+        let status = unsafe {
+            let launch = driver.cuLaunchKernel;
+            launch(handle, x, y, 1, threads, 1, 1, shared, stream.handle(), list, null_mut())
+        };
+        driver.check("cuLaunchKernel", status).with_context(|| format!("cannot launch {name}"))
     }
 
     fn load(&self, file: &str) -> Result<Module> {
         let ptx = self.manifest.read(file)?;
-        let (driver, image) = (self.driver, CString::new(ptx.as_str())?);
+        let driver = self.driver;
+        let image = CString::new(ptx.as_str())?;
         // SAFETY: the two functions are a pair, and the image is a C string.
         let loaded = unsafe {
             Owned::new(
@@ -111,7 +103,8 @@ impl Kernels {
         };
         let mut functions = HashMap::new();
         for (name, parameter_bytes) in signatures(&ptx) {
-            let (mut handle, symbol) = (Handle::NULL, CString::new(name)?);
+            let mut handle = Handle::NULL;
+            let symbol = CString::new(name)?;
             // SAFETY: the module is alive, and the name is a C string.
             unsafe {
                 call!(driver, cuModuleGetFunction(&mut handle, loaded.handle, symbol.as_ptr()))?

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use include_dir::{Dir, include_dir};
 use serde::Deserialize;
 
-use crate::backend::{DType, Work};
+use crate::backend::{DType, Workload};
 
 static EMBEDDED: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/kernels/ptx");
 
@@ -38,7 +38,7 @@ pub struct Grid {
     pub blocks: (usize, usize),
     pub threads: usize,
     /// What a profile sets the launch's time against.
-    pub work: Option<Work>,
+    pub work: Option<Workload>,
 }
 
 impl Kernel {
@@ -57,34 +57,34 @@ impl Kernel {
 
     /// For a kernel that uses `Cell`.
     pub fn cells(&'static self, rows: usize, cols: usize) -> Grid {
-        self.tiles(cols, rows).narrowed(cols.div_ceil(self.tile / self.threads))
+        self.tiles(cols, rows).at_most_threads(cols.div_ceil(self.tile / self.threads))
     }
 }
 
 impl Grid {
     /// For a kernel that memory bounds. An operand that it updates in place counts twice.
     pub fn moving(self, bytes: usize) -> Self {
-        Self { work: Some(Work::Bytes(bytes as f64)), ..self }
+        Self { work: Some(Workload::Bytes(bytes as f64)), ..self }
     }
 
     /// For a kernel that arithmetic bounds.
     pub fn computing(self, flops: f64) -> Self {
-        Self { work: Some(Work::Flops(flops)), ..self }
+        Self { work: Some(Workload::Flops(flops)), ..self }
     }
 
     /// With no more warps in a block than `threads` take.
-    pub fn narrowed(self, threads: usize) -> Self {
+    pub fn at_most_threads(self, threads: usize) -> Self {
         Self { threads: threads.next_multiple_of(32).min(self.threads), ..self }
     }
 }
 
-pub struct Manifest {
+pub struct KernelManifest {
     /// Replaces the embedded files.
     folder: Option<PathBuf>,
     kernels: HashMap<&'static str, &'static Kernel>,
 }
 
-impl Manifest {
+impl KernelManifest {
     /// Keeps the kernels that a card of this compute capability can run.
     pub fn new((major, minor): (u32, u32)) -> Result<Self> {
         let folder = std::env::var_os("TRAINER_KERNELS").filter(|folder| !folder.is_empty());

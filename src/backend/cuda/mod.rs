@@ -2,9 +2,10 @@
 //!
 //! The driver and cuBLASLt are found at run time, so the binary builds and starts without them.
 
+mod cards;
 mod cublas;
-mod datasheet;
 mod driver;
+mod gemm;
 mod graphs;
 mod kernels;
 mod library;
@@ -12,7 +13,6 @@ mod manifest;
 mod nccl;
 mod ops;
 mod probe;
-mod product;
 mod profile;
 mod scratch;
 mod tensor_map;
@@ -29,16 +29,16 @@ pub use ops::expanded_length;
 pub use probe::{ESTIMATED_CONTEXT_BYTES, Gpu, GpuMemory, probe};
 
 use super::{
-    Backend, BufferId, Checked, DType, ExpandedLength, Extents, Graphs, Links, Matrix, Place,
-    Profile,
+    Backend, BufferId, Checked, Communicator, DType, ExpandedLength, Extents, Graphs, Matrix,
+    Placement, Profile,
 };
 use cublas::Cublas;
-use driver::{Context, Memory, Stream};
+use driver::{Allocation, CudaContext, Stream};
 use kernels::Kernels;
 use manifest::{Grid, Kernel};
-use scratch::Carver;
+use scratch::Bump;
 use uploads::Uploads;
-use view::View;
+use view::GpuView;
 
 const LEAST_WORKSPACE_BYTES: usize = 1 << 20;
 
@@ -59,19 +59,19 @@ pub struct Cuda {
     multiprocessors: usize,
     bandwidth: Option<f64>,
     /// The launches so far, while they are being timed.
-    profile: Option<Vec<profile::Launch>>,
-    context: Context,
-    graphs: graphs::Cache,
-    buffers: Vec<Option<Memory>>,
-    scratch: Option<Memory>,
-    workspace: Option<Memory>,
+    profile: Option<Vec<profile::TimedLaunch>>,
+    context: CudaContext,
+    graphs: graphs::GraphCache,
+    buffers: Vec<Option<Allocation>>,
+    scratch: Option<Allocation>,
+    workspace: Option<Allocation>,
     uploads: Uploads,
     pager: ops::Pager,
     kernels: Kernels,
     hopper: ops::Hopper,
-    choices: product::Choices,
+    choices: gemm::Choices,
     cublas: Cublas,
-    membership: nccl::Membership,
+    nccl_state: nccl::NcclState,
     stream: Stream,
 }
 
@@ -86,7 +86,7 @@ impl Cuda {
             bandwidth: gpu.bandwidth,
             profile: None,
             context,
-            graphs: graphs::Cache::new(gpu.driver_version),
+            graphs: graphs::GraphCache::new(gpu.driver_version),
             buffers: Vec::new(),
             scratch: None,
             workspace: None,
@@ -94,29 +94,29 @@ impl Cuda {
             pager: ops::Pager::new(driver)?,
             kernels: Kernels::new(driver, gpu.capability)?,
             hopper: ops::Hopper::new(driver)?,
-            choices: product::Choices::new()?,
+            choices: gemm::Choices::new()?,
             cublas,
-            membership: nccl::Membership::default(),
+            nccl_state: nccl::NcclState::default(),
             stream: Stream::new(driver)?,
         })
     }
 
-    fn memory(&self, buffer: BufferId) -> Result<&Memory> {
+    fn memory(&self, buffer: BufferId) -> Result<&Allocation> {
         let memory = self.buffers.get(buffer.0).and_then(Option::as_ref);
         memory.with_context(|| format!("{buffer:?} is not allocated"))
     }
 
-    fn view(&self, matrix: Matrix) -> Result<View> {
+    fn view(&self, matrix: Matrix) -> Result<GpuView> {
         let Matrix { rows, cols, dtype, .. } = matrix;
         let stride = if rows == 1 { cols } else { matrix.stride };
         // Kernels count rows, and offsets within a tile, in 32 bits.
         ensure!(rows == 1 || (rows < 1 << 30 && stride < 1 << 23), "{matrix:?} is too large");
         let bytes = matrix.byte_range();
         let address = self.memory(matrix.buffer)?.range(bytes.start, bytes.len())?;
-        Ok(View { address, rows, cols, stride, dtype })
+        Ok(GpuView { address, rows, cols, stride, dtype })
     }
 
-    fn optional(&self, matrix: Option<Matrix>) -> Result<Option<View>> {
+    fn optional(&self, matrix: Option<Matrix>) -> Result<Option<GpuView>> {
         matrix.map(|matrix| self.view(matrix)).transpose()
     }
 
@@ -135,19 +135,19 @@ impl Cuda {
     }
 
     /// An operation's temporaries, which last until the next call.
-    fn carve<T>(&mut self, layout: impl Fn(&mut Carver) -> T) -> Result<T> {
-        let bytes = Carver::measure(&layout);
+    fn in_scratch<T>(&mut self, layout: impl Fn(&mut Bump) -> T) -> Result<T> {
+        let bytes = Bump::measure(&layout);
         if bytes > self.scratch_capacity() {
             self.synchronize()?;
             self.graphs.clear();
             self.scratch = None;
             self.scratch = Some(self.device_memory(bytes)?);
         }
-        Ok(layout(&mut Carver::at(self.scratch.as_ref().map_or(0, |scratch| scratch.address))))
+        Ok(layout(&mut Bump::at(self.scratch.as_ref().map_or(0, |scratch| scratch.address))))
     }
 
-    fn device_memory(&self, bytes: usize) -> Result<Memory> {
-        Memory::device(self.context.driver, bytes).with_context(|| {
+    fn device_memory(&self, bytes: usize) -> Result<Allocation> {
+        Allocation::device(self.context.driver, bytes).with_context(|| {
             let free = self.context.memory().map_or(0, |(free, _)| free);
             format!(
                 "{} has {} free and {} more is needed; close other programs that use it, or lower max_memory",
@@ -180,7 +180,7 @@ impl Backend for Cuda {
     }
 
     fn peak_flops(&mut self, dtype: DType) -> Option<f64> {
-        datasheet::peak_flops(&self.model, dtype)
+        cards::peak_flops(&self.model, dtype)
     }
 
     fn peak_bandwidth(&self) -> Option<f64> {
@@ -196,11 +196,11 @@ impl Backend for Cuda {
         self.read_profile()
     }
 
-    fn allocate(&mut self, buffer: BufferId, bytes: usize, place: Place) -> Result<()> {
+    fn allocate(&mut self, buffer: BufferId, bytes: usize, place: Placement) -> Result<()> {
         self.context.enter()?;
         let memory = match place {
-            Place::Device => self.device_memory(bytes)?,
-            Place::Host => Memory::pinned(self.context.driver, bytes)?,
+            Placement::Device => self.device_memory(bytes)?,
+            Placement::Host => Allocation::pinned(self.context.driver, bytes)?,
         };
         self.buffers.resize_with(self.buffers.len().max(buffer.0 + 1), || None);
         self.buffers[buffer.0] = Some(memory);
@@ -270,7 +270,7 @@ impl Backend for Cuda {
         Some(self)
     }
 
-    fn links(&mut self) -> Option<&mut dyn Links> {
+    fn communicator(&mut self) -> Option<&mut dyn Communicator> {
         Some(self)
     }
 }

@@ -7,9 +7,9 @@ use std::ffi::{CStr, c_char, c_int};
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 
 use super::Cuda;
-use super::driver::{Handle, Status, call};
+use super::driver::{CudaStatus, Handle, call};
 use super::library::{self, entry_points};
-use crate::backend::{Collective, DType, Links, Matrix};
+use crate::backend::{Collective, Communicator, DType, Matrix};
 
 const FLOAT32: c_int = 7;
 const SUM: c_int = 0;
@@ -22,30 +22,30 @@ pub struct UniqueId([u8; 128]);
 const OLDEST: c_int = 21304;
 
 entry_points!(AnyNccl {
-    fn ncclGetVersion(*mut c_int) -> Status;
+    fn ncclGetVersion(*mut c_int) -> CudaStatus;
 });
 
 entry_points!(Nccl {
     fn ncclGetLastError(Handle) -> *const c_char;
-    fn ncclGetErrorString(Status) -> *const c_char;
-    fn ncclGetUniqueId(*mut UniqueId) -> Status;
-    fn ncclCommInitRank(*mut Handle, c_int, UniqueId, c_int) -> Status;
-    fn ncclCommGetAsyncError(Handle, *mut Status) -> Status;
-    fn ncclAllReduce(u64, u64, usize, c_int, c_int, Handle, Handle) -> Status;
-    fn ncclReduceScatter(u64, u64, usize, c_int, c_int, Handle, Handle) -> Status;
-    fn ncclAllGather(u64, u64, usize, c_int, Handle, Handle) -> Status;
-    fn ncclBroadcast(u64, u64, usize, c_int, c_int, Handle, Handle) -> Status;
+    fn ncclGetErrorString(CudaStatus) -> *const c_char;
+    fn ncclGetUniqueId(*mut UniqueId) -> CudaStatus;
+    fn ncclCommInitRank(*mut Handle, c_int, UniqueId, c_int) -> CudaStatus;
+    fn ncclCommGetAsyncError(Handle, *mut CudaStatus) -> CudaStatus;
+    fn ncclAllReduce(u64, u64, usize, c_int, c_int, Handle, Handle) -> CudaStatus;
+    fn ncclReduceScatter(u64, u64, usize, c_int, c_int, Handle, Handle) -> CudaStatus;
+    fn ncclAllGather(u64, u64, usize, c_int, Handle, Handle) -> CudaStatus;
+    fn ncclBroadcast(u64, u64, usize, c_int, c_int, Handle, Handle) -> CudaStatus;
 });
 
 /// The library once it is loaded, and this rank's communicator once it has joined.
 #[derive(Default)]
-pub struct Membership {
+pub struct NcclState {
     library: Option<(&'static Nccl, c_int)>,
     joined: Option<(Handle, usize, usize)>,
 }
 
 impl Nccl {
-    fn check(&self, call: &str, status: Status) -> Result<()> {
+    fn check(&self, call: &str, status: CudaStatus) -> Result<()> {
         if status == 0 {
             return Ok(());
         }
@@ -90,49 +90,54 @@ fn find() -> Result<(&'static Nccl, c_int)> {
 impl Cuda {
     fn nccl(&mut self) -> Result<(&'static Nccl, c_int)> {
         self.context.enter()?;
-        let found = self.membership.library.map_or_else(find, Ok)?;
-        Ok(*self.membership.library.insert(found))
+        let found = self.nccl_state.library.map_or_else(find, Ok)?;
+        Ok(*self.nccl_state.library.insert(found))
     }
 }
 
-impl Links for Cuda {
+impl Communicator for Cuda {
     fn version(&mut self) -> Result<String> {
         Ok(version_name(self.nccl()?.1))
     }
 
-    fn invite(&mut self) -> Result<Vec<u8>> {
-        let (nccl, mut id) = (self.nccl()?.0, UniqueId([0; 128]));
+    fn unique_id(&mut self) -> Result<Vec<u8>> {
+        let nccl = self.nccl()?.0;
+        let mut id = UniqueId([0; 128]);
         // SAFETY: the only pointer is to a local.
         unsafe { call!(nccl, ncclGetUniqueId(&mut id))? };
         Ok(id.0.to_vec())
     }
 
-    fn join(&mut self, invitation: &[u8], rank: usize, ranks: usize) -> Result<()> {
-        let (nccl, mut communicator) = (self.nccl()?.0, Handle::NULL);
-        let id = UniqueId(invitation.try_into().map_err(|_| anyhow!("that is no id of NCCL's"))?);
+    fn init_rank(&mut self, unique_id: &[u8], rank: usize, world_size: usize) -> Result<()> {
+        let nccl = self.nccl()?.0;
+        let mut communicator = Handle::NULL;
+        let id = UniqueId(unique_id.try_into().map_err(|_| anyhow!("that is no id of NCCL's"))?);
         // SAFETY: the only pointer is to a local. NCCL takes the device of the current context.
-        unsafe {
-            call!(nccl, ncclCommInitRank(&mut communicator, ranks as c_int, id, rank as c_int))?
-        };
-        self.membership.joined = Some((communicator, rank, ranks));
+        let status =
+            unsafe { (nccl.ncclCommInitRank)(&mut communicator, world_size as _, id, rank as _) };
+        nccl.check("ncclCommInitRank", status)?;
+        self.nccl_state.joined = Some((communicator, rank, world_size));
         Ok(())
     }
 
     fn collective(&mut self, kind: Collective, vector: Matrix) -> Result<()> {
         let nccl = self.nccl()?.0;
-        let (members, rank, ranks) = self.membership.joined.context("the GPUs are not linked")?;
+        let (members, rank, world_size) = self.nccl_state.joined.context("no communicator")?;
         let is_parted = matches!(kind, Collective::ReduceScatter | Collective::AllGather);
         ensure!(
             vector.rows == 1
                 && vector.dtype == DType::F32
                 && !self.memory(vector.buffer)?.on_host
-                && (!is_parted || vector.cols.is_multiple_of(ranks)),
-            "{kind:?} over {ranks} ranks cannot take {vector:?}"
+                && (!is_parted || vector.cols.is_multiple_of(world_size)),
+            "{kind:?} over {world_size} ranks cannot take {vector:?}"
         );
-        let (whole, count, part) = (self.view(vector)?.address, vector.cols, vector.cols / ranks);
+        let whole = self.view(vector)?.address;
+        let count = vector.cols;
+        let part = vector.cols / world_size;
         // The one place at which NCCL lets a rank's part overlap the whole.
         let own = whole + (4 * rank * part) as u64;
-        let (stream, mut status) = (self.stream.handle(), 0);
+        let stream = self.stream.handle();
+        let mut status = 0;
         // SAFETY: the vector lies within one buffer on the device, and `status` is a local.
         unsafe {
             match kind {

@@ -6,15 +6,20 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 
+use super::cards::{OLDEST_CAPABILITY, oldest_cublas};
 use super::cublas::{Cublas, Lt};
-use super::driver::{Context, Driver, NO_DEVICE, STUB_LIBRARY, call};
+use super::driver::{CudaContext, Driver, NO_DEVICE, STUB_LIBRARY, call};
 use super::library::{self, Library};
 use crate::backend::cpu;
 
 /// What a context with its loaded code is taken to need where it cannot be measured.
 pub const ESTIMATED_CONTEXT_BYTES: usize = 768 << 20;
 
+const MULTIPROCESSOR_COUNT: c_int = 16;
 const INTEGRATED: c_int = 18;
+const MEMORY_CLOCK_RATE: c_int = 36;
+const GLOBAL_MEMORY_BUS_WIDTH: c_int = 37;
+const CAPABILITY: [c_int; 2] = [75, 76];
 
 const INSTALL_DRIVER: &str = "Install NVIDIA driver 525 or newer";
 
@@ -46,7 +51,7 @@ pub struct Gpu {
 pub struct GpuMemory {
     /// What is left for buffers, beside the context.
     pub free: usize,
-    /// What this process's context takes, with room for graphs and the code that it has yet to load.
+    /// What this process's context takes, with a reserve for graphs and code that it has yet to load.
     pub context: usize,
 }
 
@@ -66,9 +71,9 @@ impl Gpu {
         Ok(GpuMemory { free: free.saturating_sub(context / 3), context })
     }
 
-    pub(super) fn start(&self) -> Result<(Context, Cublas)> {
+    pub(super) fn start(&self) -> Result<(CudaContext, Cublas)> {
         let (driver, lt) = self.entry_points;
-        let started = Context::retain(driver, self.device)
+        let started = CudaContext::retain(driver, self.device)
             .and_then(|context| Ok((context, Cublas::new(lt)?)));
         started.map_err(|cause| {
             unusable(anyhow!("cannot start {self}: {cause:#}. See what nvidia-smi says about it"))
@@ -149,12 +154,11 @@ fn list(driver: &'static Driver) -> Result<Vec<Gpu>> {
         call!(driver, cuDeviceGetCount(&mut count))?;
     }
     let cards = (0..count).map(|ordinal| Card::query(driver, ordinal));
-    let (cards, old): (Vec<_>, Vec<_>) =
-        cards.collect::<Result<Vec<_>>>()?.into_iter().partition(|card| card.capability.0 >= 8);
+    let (cards, old): (Vec<_>, Vec<_>) = (cards.collect::<Result<Vec<_>>>()?.into_iter())
+        .partition(|card| card.capability >= OLDEST_CAPABILITY);
     let Some(newest) = cards.iter().map(|card| card.capability).max() else {
-        let Some(Card { name, capability: (major, minor), .. }) = old.first() else {
-            return Ok(Vec::new());
-        };
+        let Some(card) = old.first() else { return Ok(Vec::new()) };
+        let Card { name, capability: (major, minor), .. } = card;
         bail!(
             "{name} is too old: its compute capability is {major}.{minor}, and the kernels need 8.0. \
              Use an Ampere or newer GPU (RTX 30 series, A10, A100, L4, H100)"
@@ -164,84 +168,69 @@ fn list(driver: &'static Driver) -> Result<Vec<Gpu>> {
     ensure!(cuda >= 12000, "the NVIDIA driver supports CUDA {version}, not 12. {INSTALL_DRIVER}");
     let found = Library { version, path: library::origin(driver.cuInit as _) };
     let (lt, cublas) = find_cublas(cuda, newest)?;
-    let gpu =
-        |Card { name, ordinal, uuid, capability, multiprocessors, total_memory, device }| Gpu {
+    let gpu = |Card { name, ordinal, capability, device }| {
+        let mut uuid = [0; 16];
+        let mut total_memory = 0;
+        // SAFETY: the pointers are to locals of the sizes that the driver expects.
+        unsafe {
+            call!(driver, cuDeviceGetUuid_v2(&mut uuid, device))?;
+            call!(driver, cuDeviceTotalMem_v2(&mut total_memory, device))?;
+        }
+        let hex = format!("{:032x}", u128::from_be_bytes(uuid));
+        let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|digits| &hex[digits]);
+        Ok(Gpu {
             name,
             ordinal,
-            uuid,
+            uuid: format!("GPU-{}", groups.join("-")),
             capability,
-            multiprocessors,
+            multiprocessors: attribute(driver, device, MULTIPROCESSOR_COUNT)? as usize,
             total_memory,
             bandwidth: bandwidth(driver, device),
-            is_integrated: attribute(driver, device, INTEGRATED).is_some(),
+            is_integrated: attribute(driver, device, INTEGRATED).is_ok_and(|value| value > 0),
             driver: found.clone(),
             driver_version: cuda,
             cublas: cublas.clone(),
             device,
             entry_points: (driver, lt),
-        };
-    Ok(cards.into_iter().map(gpu).collect())
+        })
+    };
+    cards.into_iter().map(gpu).collect()
 }
 
-/// `None` if it is 0, or unknown to the driver.
-fn attribute(driver: &Driver, device: c_int, which: c_int) -> Option<c_int> {
+fn attribute(driver: &Driver, device: c_int, which: c_int) -> Result<u32> {
     let mut value = 0;
     // SAFETY: the only pointer is to a local.
-    let status = unsafe { (driver.cuDeviceGetAttribute)(&mut value, which, device) };
-    (status == 0 && value > 0).then_some(value)
+    unsafe { call!(driver, cuDeviceGetAttribute(&mut value, which, device))? };
+    Ok(value as u32)
 }
 
 fn bandwidth(driver: &Driver, device: c_int) -> Option<f64> {
-    const MEMORY_CLOCK_RATE: c_int = 36;
-    const GLOBAL_MEMORY_BUS_WIDTH: c_int = 37;
     let [kilohertz, bits] = [MEMORY_CLOCK_RATE, GLOBAL_MEMORY_BUS_WIDTH]
-        .map(|which| attribute(driver, device, which).map(f64::from));
+        .map(|which| attribute(driver, device, which).map_or(0.0, f64::from));
     // The bus moves data on both edges of the clock.
-    Some(2.0 * 1e3 * kilohertz? * bits? / 8.0)
+    Some(2.0 * 1e3 * kilohertz * bits / 8.0).filter(|&bytes| bytes > 0.0)
 }
 
+/// What it takes to tell whether a GPU is usable.
 struct Card {
     name: String,
     ordinal: usize,
-    uuid: String,
     capability: (u32, u32),
-    multiprocessors: usize,
-    total_memory: usize,
     device: c_int,
 }
 
 impl Card {
     fn query(driver: &Driver, ordinal: c_int) -> Result<Self> {
-        const MULTIPROCESSOR_COUNT: c_int = 16;
-        const CAPABILITY_MAJOR: c_int = 75;
-        const CAPABILITY_MINOR: c_int = 76;
-        let (mut device, mut major, mut minor, mut total_memory) = (0, 0, 0, 0);
-        let mut multiprocessors = 0;
-        let (mut name, mut uuid) = ([0u8; 256], [0; 16]);
+        let mut device = 0;
+        let mut name = [0u8; 256];
         // SAFETY: the pointers are to locals of the sizes that the driver expects or is told.
         unsafe {
             call!(driver, cuDeviceGet(&mut device, ordinal))?;
             call!(driver, cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
-            call!(driver, cuDeviceGetUuid_v2(&mut uuid, device))?;
-            call!(driver, cuDeviceGetAttribute(&mut major, CAPABILITY_MAJOR, device))?;
-            call!(driver, cuDeviceGetAttribute(&mut minor, CAPABILITY_MINOR, device))?;
-            call!(
-                driver,
-                cuDeviceGetAttribute(&mut multiprocessors, MULTIPROCESSOR_COUNT, device)
-            )?;
-            call!(driver, cuDeviceTotalMem_v2(&mut total_memory, device))?;
         }
-        let hex = format!("{:032x}", u128::from_be_bytes(uuid));
-        let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|digits| &hex[digits]);
-        Ok(Self {
-            name: CStr::from_bytes_until_nul(&name)?.to_string_lossy().into_owned(),
-            ordinal: ordinal as usize,
-            uuid: format!("GPU-{}", groups.join("-")),
-            capability: (major as u32, minor as u32),
-            multiprocessors: multiprocessors as usize,
-            total_memory,
-            device,
-        })
+        let name = CStr::from_bytes_until_nul(&name)?.to_string_lossy().into_owned();
+        let [major, minor] = CAPABILITY.map(|which| attribute(driver, device, which));
+        Ok(Self { name, ordinal: ordinal as usize, capability: (major?, minor?), device })
     }
 }
 
@@ -250,13 +239,12 @@ fn find_cublas(cuda: c_int, capability: (u32, u32)) -> Result<(&'static Lt, Libr
     // A driver runs every library of its own major version or an earlier one.
     let names = ["libcublasLt.so.13", "libcublasLt.so.12"];
     let names = &names[usize::from(cuda < 13000)..];
-    // Blackwell's kernels came with 12.8.
-    let oldest_minor = if capability.0 >= 10 { 8 } else { 0 };
+    let oldest = oldest_cublas(capability);
     let mut passed_over = String::new();
     for path in library::candidates(names) {
         let loaded = library::open(&path).and_then(Lt::load).context("it does not load");
         match loaded.map(|lt| (lt.version(), lt)) {
-            Ok(([major, minor, patch], lt)) if (major, minor) >= (12, oldest_minor) => {
+            Ok(([major, minor, patch], lt)) if (major, minor) >= oldest => {
                 let path = library::origin(lt.cublasLtMatmul as _);
                 let found = Library { version: format!("{major}.{minor}.{patch}"), path };
                 return Ok((Box::leak(Box::new(lt)), found));
@@ -269,9 +257,11 @@ fn find_cublas(cuda: c_int, capability: (u32, u32)) -> Result<(&'static Lt, Libr
         }
     }
     bail!(
-        "found a GPU but no cuBLASLt 12.{oldest_minor} or newer that its driver can run: {} is not on \
+        "found a GPU but no cuBLASLt {}.{} or newer that its driver can run: {} is not on \
          the loader's path, nor in a CUDA toolkit, a conda environment or pip's packages{passed_over}. \
          Run `pip install nvidia-cublas-cu12`, set CUDA_HOME to a toolkit",
+        oldest.0,
+        oldest.1,
         names.join(" or ")
     )
 }

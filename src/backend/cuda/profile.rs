@@ -3,14 +3,14 @@
 use anyhow::Result;
 
 use super::Cuda;
-use super::driver::Event;
-use crate::backend::{Backend, Profile, Work};
+use super::driver::CudaEvent;
+use crate::backend::{Backend, Profile, Workload};
 
-pub struct Launch {
+pub struct TimedLaunch {
     name: String,
-    work: Option<Work>,
-    start: Event,
-    end: Event,
+    work: Option<Workload>,
+    start: CudaEvent,
+    end: CudaEvent,
 }
 
 impl Cuda {
@@ -18,14 +18,15 @@ impl Cuda {
     pub(super) fn profiled<T>(
         &mut self,
         name: impl FnOnce() -> String,
-        work: Option<Work>,
+        work: Option<Workload>,
         launch: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         // Taken out, so that launches within this one are not counted twice.
         let Some(mut launches) = self.profile.take() else { return launch(self) };
-        let (name, start) = (name(), Event::stamp(&self.stream)?);
+        let name = name();
+        let start = CudaEvent::stamp(&self.stream)?;
         let result = launch(self)?;
-        launches.push(Launch { name, work, start, end: Event::stamp(&self.stream)? });
+        launches.push(TimedLaunch { name, work, start, end: CudaEvent::stamp(&self.stream)? });
         self.profile = Some(launches);
         Ok(result)
     }
@@ -33,7 +34,7 @@ impl Cuda {
     pub(super) fn read_profile(&mut self) -> Result<Profile> {
         self.synchronize()?;
         let mut profile = Profile::default();
-        for Launch { name, work, start, end } in self.profile.take().unwrap_or_default() {
+        for TimedLaunch { name, work, start, end } in self.profile.take().unwrap_or_default() {
             profile.add(&name, end.seconds_since(&start)?, work);
         }
         Ok(profile)

@@ -2,35 +2,35 @@
 
 use anyhow::Result;
 
-use super::driver::{Driver, Event, Memory, Stream};
+use super::driver::{Allocation, CudaEvent, Driver, Stream};
 
 const SEGMENTS: usize = 4;
 const SEGMENT_BYTES: usize = 4 << 20;
 
 pub struct Uploads {
-    ring: Memory,
+    ring: Allocation,
     /// For each segment, the end of the copies that read it.
-    emptied: Vec<Event>,
+    emptied: Vec<CudaEvent>,
     /// Bytes of the ring taken since the stream was last idle.
     taken: usize,
 }
 
 impl Uploads {
     pub fn new(driver: &'static Driver) -> Result<Self> {
-        let emptied = (0..SEGMENTS).map(|_| Event::new(driver)).collect::<Result<_>>()?;
-        Ok(Self { ring: Memory::pinned(driver, SEGMENTS * SEGMENT_BYTES)?, emptied, taken: 0 })
+        let emptied = (0..SEGMENTS).map(|_| CudaEvent::new(driver)).collect::<Result<_>>()?;
+        Ok(Self { ring: Allocation::pinned(driver, SEGMENTS * SEGMENT_BYTES)?, emptied, taken: 0 })
     }
 
     /// Waits only when the whole ring is still on its way.
     pub fn send(&mut self, stream: &Stream, mut to: u64, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
             let emptied = &self.emptied[self.taken / SEGMENT_BYTES % SEGMENTS];
-            let room = SEGMENT_BYTES - self.taken % SEGMENT_BYTES;
-            if room == SEGMENT_BYTES && self.taken >= self.ring.bytes {
+            let free = SEGMENT_BYTES - self.taken % SEGMENT_BYTES;
+            if free == SEGMENT_BYTES && self.taken >= self.ring.bytes {
                 emptied.synchronize()?;
             }
             let piece;
-            (piece, bytes) = bytes.split_at(room.min(bytes.len()));
+            (piece, bytes) = bytes.split_at(free.min(bytes.len()));
             let staged = self.ring.range(self.taken % self.ring.bytes, piece.len())? as *mut u8;
             // SAFETY: the range is in the ring, and no copy that is under way reads it.
             unsafe {

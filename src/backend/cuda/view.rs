@@ -4,7 +4,7 @@ use crate::backend::DType;
 
 /// `stride` counts elements.
 #[derive(Clone, Copy, Debug)]
-pub struct View {
+pub struct GpuView {
     pub address: u64,
     pub rows: usize,
     pub cols: usize,
@@ -21,12 +21,12 @@ pub struct RawView {
     dtype: i32,
 }
 
-impl View {
+impl GpuView {
     pub fn raw(self) -> RawView {
         let dtype = match self.dtype {
             DType::Bf16 => 1,
             DType::F16 => 2,
-            _ => 0,
+            DType::F32 | DType::U32 | DType::U8 => 0,
         };
         RawView { address: self.address, stride: self.stride as i64, dtype }
     }
@@ -55,7 +55,7 @@ impl View {
     }
 
     /// Whether every row is made of aligned 16-byte pieces.
-    pub fn is_wide(self) -> bool {
+    pub fn is_vectorizable(self) -> bool {
         self.alignment() >= 16 && (self.cols * self.dtype.bytes()).is_multiple_of(16)
     }
 
@@ -65,28 +65,28 @@ impl View {
 }
 
 /// The kernels' form of an optional operand.
-pub fn raw_or_absent(view: Option<View>) -> RawView {
-    view.map(View::raw).unwrap_or_default()
+pub fn raw_or_absent(view: Option<GpuView>) -> RawView {
+    view.map(GpuView::raw).unwrap_or_default()
 }
 
-pub fn bytes_of(views: impl IntoIterator<Item = Option<View>>) -> usize {
-    views.into_iter().flatten().map(View::bytes).sum()
+pub fn bytes_of(views: impl IntoIterator<Item = Option<GpuView>>) -> usize {
+    views.into_iter().flatten().map(GpuView::bytes).sum()
 }
 
-pub fn address_or_null(view: Option<View>) -> u64 {
+pub fn address_or_null(view: Option<GpuView>) -> u64 {
     view.map_or(0, |view| view.address)
 }
 
 /// A factor of a matrix product.
 #[derive(Clone, Copy, Debug)]
 pub struct Operand {
-    pub view: View,
+    pub view: GpuView,
     pub transposed: bool,
 }
 
 impl Operand {
     fn shape(self) -> (usize, usize) {
-        let View { rows, cols, .. } = self.view;
+        let GpuView { rows, cols, .. } = self.view;
         if self.transposed { (cols, rows) } else { (rows, cols) }
     }
 
@@ -96,24 +96,24 @@ impl Operand {
     }
 }
 
-impl From<View> for Operand {
-    fn from(view: View) -> Self {
+impl From<GpuView> for Operand {
+    fn from(view: GpuView) -> Self {
         Self { view, transposed: false }
     }
 }
 
 /// `d = scale · a b + c`, where `c` may be `d`.
 #[derive(Clone, Copy, Debug)]
-pub struct Product {
+pub struct Gemm {
     pub a: Operand,
     pub b: Operand,
     pub scale: f32,
-    pub c: Option<View>,
-    pub d: View,
+    pub c: Option<GpuView>,
+    pub d: GpuView,
 }
 
-impl Product {
-    pub fn new(a: impl Into<Operand>, b: impl Into<Operand>, d: View) -> Self {
+impl Gemm {
+    pub fn new(a: impl Into<Operand>, b: impl Into<Operand>, d: GpuView) -> Self {
         Self { a: a.into(), b: b.into(), scale: 1.0, c: None, d }
     }
 
@@ -121,7 +121,7 @@ impl Product {
         Self { scale, ..self }
     }
 
-    pub fn plus(self, c: Option<View>) -> Self {
+    pub fn plus(self, c: Option<GpuView>) -> Self {
         Self { c, ..self }
     }
 
@@ -153,7 +153,7 @@ impl Product {
 
     /// Takes the start and the length of the rows, the depth and the columns.
     pub fn part(self, [rows, depth, cols]: [(usize, usize); 3]) -> Self {
-        let output = |view: View| Operand::from(view).part(rows, cols).view;
+        let output = |view: GpuView| Operand::from(view).part(rows, cols).view;
         let (a, b) = (self.a.part(rows, depth), self.b.part(depth, cols));
         Self { a, b, c: self.c.map(output), d: output(self.d), ..self }
     }
@@ -190,11 +190,11 @@ mod tests {
     use super::*;
 
     /// Computes in `memory`, where an address is an index, and no piece may span more than `most`.
-    fn multiply(memory: &mut [i64], product: Product, most: usize) {
+    fn multiply(memory: &mut [i64], product: Gemm, most: usize) {
         if let Some(halves) = product.halves(most) {
             return halves.into_iter().for_each(|half| multiply(memory, half, most));
         }
-        let Product { a, b, c, d, .. } = product;
+        let Gemm { a, b, c, d, .. } = product;
         let mut views = [a.view, b.view, d].into_iter().chain(c);
         assert!(views.all(|view| view.rows * view.stride <= most));
         let at = |of: Operand, row, col| of.part((row, 1), (col, 1)).view.address as usize;
@@ -207,12 +207,13 @@ mod tests {
 
     #[test]
     fn a_product_that_is_cut_down_gives_the_same_result() {
-        let view = |address, rows, cols| View { address, rows, cols, stride: 12, dtype: DType::U8 };
+        let view =
+            |address, rows, cols| GpuView { address, rows, cols, stride: 12, dtype: DType::U8 };
         for case in 0..8 {
             let a = if case & 1 == 0 { view(0, 7, 11).into() } else { view(0, 11, 7).t() };
             let b = if case & 2 == 0 { view(200, 11, 5).into() } else { view(200, 5, 11).t() };
             let product =
-                Product::new(a, b, view(400, 7, 5)).plus((case & 4 == 0).then(|| view(600, 7, 5)));
+                Gemm::new(a, b, view(400, 7, 5)).plus((case & 4 == 0).then(|| view(600, 7, 5)));
             let [whole, cut] = [usize::MAX, 30].map(|most| {
                 let mut memory: Vec<i64> = (0..800).map(|index| index * index % 97).collect();
                 multiply(&mut memory, product, most);

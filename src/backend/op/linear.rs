@@ -93,30 +93,30 @@ pub struct Linear<'a> {
     pub saved: Option<Matrix>,
     /// Columns after those of `x` that the forward pass may overwrite. With enough of them, a GPU
     /// adds adapters and biases within the base product and need not copy `x` for it.
-    pub room: usize,
+    pub extra_cols: usize,
     /// What [`Op::Expand`](super::Op::Expand) made of these parts, to be used in place of their
     /// weights. The bits are the same either way. The forward pass may write to it.
     pub expanded: Option<Matrix>,
 }
 
 impl<'a> Linear<'a> {
-    /// The columns of [`Self::room`] that biases take.
+    /// The columns of [`Self::extra_cols`] that biases take.
     pub const BIAS_COLS: usize = 16;
 
     /// For parts without adapters.
     pub fn bare(x: Matrix, parts: &'a [Projection]) -> Self {
-        Self { x, parts, saved: None, room: 0, expanded: None }
+        Self { x, parts, saved: None, extra_cols: 0, expanded: None }
     }
 
-    /// The [`Self::room`] that these parts can use, rounded so that rows start on 128 bytes.
-    pub fn useful_room(parts: &[Projection]) -> usize {
+    /// The [`Self::extra_cols`] that these parts can use, rounded so that rows start on 128 bytes.
+    pub fn useful_extra_cols(parts: &[Projection]) -> usize {
         let LinearShape { inputs, quantized, .. } = LinearShape::of(parts);
-        let extra = if quantized { Self::extra_cols(parts) } else { 0 };
+        let extra = if quantized { Self::needed_extra_cols(parts) } else { 0 };
         if extra == 0 { 0 } else { (inputs + extra).next_multiple_of(64) - inputs }
     }
 
     /// The columns by which adapters and biases lengthen the product's sum.
-    pub fn extra_cols(parts: &[Projection]) -> usize {
+    pub fn needed_extra_cols(parts: &[Projection]) -> usize {
         let biased = parts.iter().any(|part| part.bias.is_some());
         saved_cols(parts) + usize::from(biased) * Self::BIAS_COLS
     }
@@ -125,8 +125,8 @@ impl<'a> Linear<'a> {
         LinearShape::of(self.parts)
     }
 
-    /// The columns of [`Self::room`].
+    /// The columns of [`Self::extra_cols`].
     pub fn beside_x(&self) -> Matrix {
-        Matrix { offset: self.x.offset + self.x.cols, cols: self.room, ..self.x }
+        Matrix { offset: self.x.offset + self.x.cols, cols: self.extra_cols, ..self.x }
     }
 }

@@ -20,7 +20,7 @@ mod tokens;
 use anyhow::Result;
 
 use super::op::checksum;
-use super::{Backend, BufferId, Checked, DType, Extents, Op, Place};
+use super::{Backend, BufferId, Checked, DType, Extents, Op, Placement};
 use memory::Memory;
 
 /// The backend that the others are checked against. An index out of range is an error here.
@@ -44,7 +44,7 @@ impl Backend for Reference {
         None
     }
 
-    fn allocate(&mut self, buffer: BufferId, bytes: usize, _: Place) -> Result<()> {
+    fn allocate(&mut self, buffer: BufferId, bytes: usize, _: Placement) -> Result<()> {
         self.memory.allocate(buffer, bytes)
     }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 
 use crate::backend::op::{Attention, HeadLayout, Linear, Parameter, Projection, Spans, Weight};
-use crate::backend::{self, DType, Device, Matrix, Op, Purpose, Work};
+use crate::backend::{self, DType, Device, Matrix, Op, Purpose, Workload};
 
 /// Sizes double up to those of a 7B model, but only while a run takes less than this, so that a
 /// slow device is done as soon as a fast one.
@@ -14,7 +14,7 @@ const SCALES: [usize; 7] = [1, 2, 4, 8, 16, 32, 64];
 const SUSTAINED_SECONDS: f64 = 0.2;
 
 /// Takes a name, the work of one run, and the operation.
-type Meter<'a> = &'a mut dyn FnMut(&mut Device, String, Work, Op<'_>) -> Result<()>;
+type Meter<'a> = &'a mut dyn FnMut(&mut Device, String, Workload, Op<'_>) -> Result<()>;
 type Trial = fn(&mut Device, DType, usize, Meter<'_>) -> Result<()>;
 
 /// One line for each rate.
@@ -71,7 +71,7 @@ fn product(device: &mut Device, dtype: DType, scale: usize, meter: Meter<'_>) ->
     let parts = [Projection { weight, bias: None, adapter: None }];
     let op = Op::Linear { linear: Linear::bare(x?, &parts), y: Some(y?), residual: None };
     let name = format!("product, {side} x {side} x {side}");
-    meter(device, name, Work::Flops(2.0 * (side as f64).powi(3)), op)
+    meter(device, name, Workload::Flops(2.0 * (side as f64).powi(3)), op)
 }
 
 fn attention(device: &mut Device, dtype: DType, scale: usize, meter: Meter<'_>) -> Result<()> {
@@ -87,9 +87,9 @@ fn attention(device: &mut Device, dtype: DType, scale: usize, meter: Meter<'_>) 
         Attention { qkv, layout, spans: &spans, window: None, slopes: None, out, log_sums };
     let (shape, flops) = (format!("2 x {length} x {heads} x {}", layout.size), attention.flops());
     let forward = Op::Attention { attention, cached: 0 };
-    meter(device, format!("attention, {shape}"), Work::Flops(flops), forward)?;
+    meter(device, format!("attention, {shape}"), Workload::Flops(flops), forward)?;
     let backward = Op::AttentionBackward { attention, d_out, d_qkv };
-    meter(device, format!("attention backward, {shape}"), Work::Flops(2.0 * flops), backward)
+    meter(device, format!("attention backward, {shape}"), Workload::Flops(2.0 * flops), backward)
 }
 
 fn copy(device: &mut Device, _: DType, scale: usize, meter: Meter<'_>) -> Result<()> {
@@ -97,5 +97,5 @@ fn copy(device: &mut Device, _: DType, scale: usize, meter: Meter<'_>) -> Result
     let (x, y) = (x?, y?);
     let bytes = x.byte_range().len();
     let name = format!("copy, {}", bytesize::ByteSize(bytes as u64));
-    meter(device, name, Work::Bytes(2.0 * bytes as f64), Op::Convert { x, y })
+    meter(device, name, Workload::Bytes(2.0 * bytes as f64), Op::Convert { x, y })
 }

@@ -87,7 +87,7 @@ pub(super) struct Buffers {
     pub streams: Vec<Matrix>,
     pub saved: Vec<Saved>,
     pub scratch: Scratch,
-    /// The [`Linear::room`] after the input of each of the four linears.
+    /// The [`Linear::extra_cols`] after the input of each of the four linears.
     pub rooms: [usize; 4],
     /// Each layer's queries, keys and values, for generation.
     pub cache: Vec<Matrix>,
@@ -126,7 +126,7 @@ impl Buffers {
         let widest_input = mlp_width.max(query_width).max(hidden);
         let rooms: [usize; 4] = std::array::from_fn(|linear| {
             let parts = model.weights.layers.iter().map(|layer| layer.linears()[linear]);
-            parts.map(Linear::useful_room).fold(0, usize::max)
+            parts.map(Linear::useful_extra_cols).fold(0, usize::max)
         });
         let spare = match model.spec.lora() {
             Some(lora) if lora.dora && lora.dropout > 0.0 && model.spec.gradients => {

@@ -69,8 +69,13 @@ impl DoraLinear<'_> {
             let mut addend = residual;
             if let Some(dropout) = group.dropout {
                 let x = self.masked(device, Factor::Remainder(dropout))?;
-                let linear =
-                    Linear { x, parts: &group.frozen(), saved: None, room: 0, expanded: None };
+                let linear = Linear {
+                    x,
+                    parts: &group.frozen(),
+                    saved: None,
+                    extra_cols: 0,
+                    expanded: None,
+                };
                 device.run(Op::Linear { linear, y: Some(own(y)), residual: residual.map(own) })?;
                 addend = Some(y);
             }
@@ -127,7 +132,13 @@ impl DoraLinear<'_> {
             None => self.linear.x,
         };
         let expanded = self.linear.expanded.filter(|_| group.bare.len() == self.linear.parts.len());
-        Ok(Linear { x, parts: &group.bare, saved: group.saved, room: self.linear.room, expanded })
+        Ok(Linear {
+            x,
+            parts: &group.bare,
+            saved: group.saved,
+            extra_cols: self.linear.extra_cols,
+            expanded,
+        })
     }
 
     fn masked(&self, device: &mut Device, factor: Factor) -> Result<Matrix> {
@@ -138,7 +149,7 @@ impl DoraLinear<'_> {
 
     fn spare(&self, which: usize) -> Result<Matrix> {
         let (x, spare) = (self.linear.x, self.spare.context("no memory for DoRA's dropout")?);
-        Ok(spare[which].reshape(x.rows, x.cols + self.linear.room).slice_cols(0..x.cols))
+        Ok(spare[which].reshape(x.rows, x.cols + self.linear.extra_cols).slice_cols(0..x.cols))
     }
 
     /// Each adapter has a mask of its own.

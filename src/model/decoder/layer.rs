@@ -281,7 +281,7 @@ impl LayerPass<'_> {
             x: self.input(site),
             parts,
             saved: saved.map(|saved| saved.reshape(self.rows, cols)),
-            room: self.room(site),
+            extra_cols: self.room(site),
             expanded: self.weights.expanded[site as usize],
         }
     }

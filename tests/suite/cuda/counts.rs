@@ -211,7 +211,7 @@ fn the_typical_case_of_every_operation_accesses_memory_well() -> Result<()> {
     let file = tempfile::NamedTempFile::new()?;
     passed(again("count", &[]).env("GPU_SIM_STATS", file.path()).output());
     let statistics = runs::json(file.path());
-    for kernel in ["logit_gradients", "column_gradients", "attention_shares", "quantize"] {
+    for kernel in ["logit_gradients", "column_gradients", "attention_splits", "quantize"] {
         assert!(statistics["kernels"][kernel].is_object(), "{kernel} did not run");
     }
     assert_clean(&statistics, &["dequantize"]);

@@ -1,9 +1,6 @@
 //! Activations, forward and backward.
 
-use crate::backend::conformance::case::Case;
-use crate::backend::conformance::rig::Fill::{Input, Unwritten};
-use crate::backend::conformance::rig::Layout::Ragged;
-use crate::backend::conformance::tolerance::Tolerance::Rounded;
+use super::*;
 use crate::backend::op::{Activation, Op};
 
 pub fn cases() -> Vec<Case> {
@@ -11,8 +8,8 @@ pub fn cases() -> Vec<Case> {
         [
             case(kind, (5, 64), 2.0, true).typical(),
             case(kind, (1, 1), 2.0, false),
-            case(kind, (67, 37), 2.0, false).laid_out(Ragged),
-            case(kind, (6, 21), 2.0, true).laid_out(Ragged),
+            case(kind, (67, 37), 2.0, false).strided(Ragged),
+            case(kind, (6, 21), 2.0, true).strided(Ragged),
             case(kind, (3, 2100), 2.0, true),
             case(kind, (130, 128), 0.1, false),
             // Large enough to overflow `exp`.

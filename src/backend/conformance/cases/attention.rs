@@ -1,19 +1,12 @@
 //! Attention, forward and backward.
 
-use anyhow::Result;
-
 use super::rotary::table_and_positions;
-use crate::backend::DType::F32;
-use crate::backend::conformance::case::Case;
-use crate::backend::conformance::rig::Fill::{Input, Unwritten, Values};
-use crate::backend::conformance::rig::Layout::{Padded, Ragged};
-use crate::backend::conformance::rig::Rig;
-use crate::backend::conformance::tolerance::Tolerance::{Chained, Saturated};
+use super::*;
 use crate::backend::op::Pairing::{self, Adjacent, Halves};
 use crate::backend::op::{Attention, HeadLayout, Op, Rotary};
 
 #[derive(Clone, Copy)]
-struct Setup {
+struct AttentionCase {
     window: Option<usize>,
     alibi: bool,
     /// One for each sequence, or none.
@@ -22,11 +15,11 @@ struct Setup {
     /// Scores beyond the range of `exp`.
     sharp: bool,
     d_out_size: f32,
-    /// What the gradient is turned back by, with its axes and the channels of each.
+    /// What the gradient is rotated back by, with its axes and the channels of each.
     rotation: Option<(Pairing, (usize, usize))>,
 }
 
-const CAUSAL: Setup = Setup {
+const CAUSAL: AttentionCase = AttentionCase {
     window: None,
     alibi: false,
     prefixes: &[],
@@ -35,8 +28,8 @@ const CAUSAL: Setup = Setup {
     d_out_size: 1.0,
     rotation: None,
 };
-const ALIBI: Setup = Setup { alibi: true, ..CAUSAL };
-const SHARP: Setup = Setup { sharp: true, ..CAUSAL };
+const ALIBI: AttentionCase = AttentionCase { alibi: true, ..CAUSAL };
+const SHARP: AttentionCase = AttentionCase { sharp: true, ..CAUSAL };
 
 pub fn grouped(heads: usize, kv_heads: usize, size: usize) -> HeadLayout {
     HeadLayout { heads, kv_heads, size, interleaved: false }
@@ -46,13 +39,14 @@ pub fn interleaved(heads: usize, size: usize) -> HeadLayout {
     HeadLayout { heads, kv_heads: heads, size, interleaved: true }
 }
 
+#[rustfmt::skip]
 pub fn cases() -> Vec<Case> {
-    let window = |window| Setup { window: Some(window), ..CAUSAL };
-    let prefix = |prefixes| Setup { prefixes, ..CAUSAL };
-    let cached = |cached, rest| Setup { cached, ..rest };
-    let turned = |pairing, shape, rest| Setup { rotation: Some((pairing, shape)), ..rest };
+    let window = |window| AttentionCase { window: Some(window), ..CAUSAL };
+    let prefix = |prefixes| AttentionCase { prefixes, ..CAUSAL };
+    let cached = |cached, rest| AttentionCase { cached, ..rest };
+    let rotated = |pairing, shape, rest| AttentionCase { rotation: Some((pairing, shape)), ..rest };
     vec![
-        case("two sequences", &[13, 4], grouped(2, 1, 64), turned(Halves, (1, 64), CAUSAL))
+        case("two sequences", &[13, 4], grouped(2, 1, 64), rotated(Halves, (1, 64), CAUSAL))
             .typical(),
         case("one token", &[1], grouped(2, 2, 8), CAUSAL),
         case("1, 63 and 65 tokens", &[1, 63, 65], grouped(2, 1, 64), CAUSAL).twice(),
@@ -60,9 +54,9 @@ pub fn cases() -> Vec<Case> {
         case("300 tokens", &[300], grouped(2, 1, 16), CAUSAL).twice(),
         case("short sequences", &[3, 1, 2, 7, 1, 1, 16, 5, 17], grouped(6, 2, 8), CAUSAL),
         case("heads of 10", &[9, 21], grouped(3, 1, 10), CAUSAL),
-        case("heads of 24", &[35], interleaved(3, 24), CAUSAL).laid_out(Ragged),
+        case("heads of 24", &[35], interleaved(3, 24), CAUSAL).strided(Ragged),
         case("heads of 80", &[66], grouped(2, 2, 80), ALIBI),
-        case("heads of 96", &[33], grouped(2, 1, 96), CAUSAL).laid_out(Padded),
+        case("heads of 96", &[33], grouped(2, 1, 96), CAUSAL).strided(Padded),
         case("heads of 128", &[130], grouped(1, 1, 128), CAUSAL),
         case("heads of 160", &[18, 3], grouped(1, 1, 160), CAUSAL),
         case("heads of 256", &[67], grouped(1, 1, 256), CAUSAL),
@@ -72,91 +66,65 @@ pub fn cases() -> Vec<Case> {
         case("a window of 5", &[3, 70], grouped(4, 2, 16), window(5)),
         case("a window of 64", &[130], grouped(1, 1, 16), window(64)),
         case("a window of 70", &[300], grouped(1, 1, 8), window(70)),
-        case(
-            "an odd prefix and window",
-            &[139],
-            grouped(1, 1, 8),
-            Setup { prefixes: &[7], ..window(5) },
-        ),
+        case("an odd prefix and window", &[139], grouped(1, 1, 8),
+            AttentionCase { prefixes: &[7], ..window(5) }),
         case("ALiBi", &[5, 130], grouped(3, 1, 16), ALIBI),
         case("prefixes", &[40, 70, 5], interleaved(2, 24), prefix(&[17, 70, 1])),
         case("a long prefix", &[2, 150], interleaved(1, 16), prefix(&[0, 131])),
-        case(
-            "every mask",
-            &[200],
-            grouped(2, 1, 8),
-            Setup { alibi: true, prefixes: &[6], ..window(9) },
-        ),
+        case("every mask", &[200], grouped(2, 1, 8),
+            AttentionCase { alibi: true, prefixes: &[6], ..window(9) }),
         case("sharp scores", &[70], grouped(2, 1, 16), SHARP),
         case("sharp scores, heads of 72", &[70], grouped(1, 1, 72), SHARP),
-        case("sharp scores, heads of 10", &[40], grouped(1, 1, 10), SHARP).laid_out(Ragged),
-        case(
-            "masks, heads of 72",
-            &[150],
-            grouped(1, 1, 72),
-            Setup { prefixes: &[6], ..window(50) },
-        ),
+        case("sharp scores, heads of 10", &[40], grouped(1, 1, 10), SHARP).strided(Ragged),
+        case("masks, heads of 72", &[150], grouped(1, 1, 72),
+            AttentionCase { prefixes: &[6], ..window(50) }),
         case("whole tiles of heads of 64", &[128, 256], grouped(1, 1, 64), CAUSAL),
         case("40 sequences, heads of 64", &[3; 40], grouped(1, 1, 64), CAUSAL),
         case("a window, heads of 64", &[5, 400], grouped(1, 1, 64), window(100)).twice(),
         case("a prefix, heads of 64", &[2, 270], interleaved(1, 64), prefix(&[0, 131])),
-        case(
-            "a prefix and a window, heads of 128",
-            &[390],
-            grouped(1, 1, 128),
-            Setup { prefixes: &[7], ..window(5) },
-        ),
+        case("a prefix and a window, heads of 128", &[390], grouped(1, 1, 128),
+            AttentionCase { prefixes: &[7], ..window(5) }),
         case("sharp scores, heads of 128", &[140], grouped(1, 1, 128), SHARP),
-        case(
-            "turned, heads of 128",
-            &[1, 131, 20],
-            grouped(3, 1, 128),
-            turned(Halves, (1, 128), CAUSAL),
-        )
-        .twice(),
-        case("turned, with no groups", &[19], grouped(2, 2, 64), turned(Halves, (1, 64), CAUSAL)),
-        case(
-            "half turned, in adjacent pairs",
-            &[21],
-            grouped(2, 1, 128),
-            turned(Adjacent, (1, 64), CAUSAL),
-        ),
-        case(
-            "turned on two axes",
-            &[18],
-            interleaved(2, 128),
-            turned(Halves, (2, 64), prefix(&[9])),
-        ),
-        case(
-            "turned in adjacent pairs on two axes",
-            &[18],
-            interleaved(1, 64),
-            turned(Adjacent, (2, 32), CAUSAL),
-        ),
-        case("turned, heads of 96", &[17], grouped(2, 1, 96), turned(Halves, (1, 96), CAUSAL)),
-        case("turned, heads of 256", &[17], grouped(1, 1, 256), turned(Halves, (1, 64), CAUSAL)),
-        case("turned, heads of 10", &[9], grouped(2, 1, 10), turned(Halves, (1, 10), CAUSAL)),
-        case("loss-scaled", &[33], grouped(2, 1, 32), Setup { d_out_size: 256.0, ..CAUSAL }),
+        case("rotated, heads of 128", &[1, 131, 20], grouped(3, 1, 128),
+            rotated(Halves, (1, 128), CAUSAL)).twice(),
+        case("rotated, with no groups", &[19], grouped(2, 2, 64), rotated(Halves, (1, 64), CAUSAL)),
+        case("half rotated, in adjacent pairs", &[21], grouped(2, 1, 128),
+            rotated(Adjacent, (1, 64), CAUSAL)),
+        case("rotated on two axes", &[18], interleaved(2, 128),
+            rotated(Halves, (2, 64), prefix(&[9]))),
+        case("rotated in adjacent pairs on two axes", &[18], interleaved(1, 64),
+            rotated(Adjacent, (2, 32), CAUSAL)),
+        case("rotated, heads of 96", &[17], grouped(2, 1, 96), rotated(Halves, (1, 96), CAUSAL)),
+        case("rotated, heads of 256", &[17], grouped(1, 1, 256), rotated(Halves, (1, 64), CAUSAL)),
+        case("rotated, heads of 10", &[9], grouped(2, 1, 10), rotated(Halves, (1, 10), CAUSAL)),
+        case("loss-scaled", &[33], grouped(2, 1, 32),
+            AttentionCase { d_out_size: 256.0, ..CAUSAL }),
         case("one new token", &[70], grouped(4, 2, 64), cached(69, CAUSAL)),
-        case("cached, ALiBi", &[130], grouped(2, 2, 24), cached(60, ALIBI)).laid_out(Ragged),
+        case("cached, ALiBi", &[130], grouped(2, 2, 24), cached(60, ALIBI)).strided(Ragged),
         case("cached, a window", &[150], grouped(2, 1, 16), cached(147, window(20))),
         case("cached, a prefix", &[30], interleaved(2, 8), cached(10, prefix(&[20]))),
     ]
 }
 
-fn case(label: &str, lengths: &'static [usize], layout: HeadLayout, setup: Setup) -> Case {
+fn case(label: &str, lengths: &'static [usize], layout: HeadLayout, setup: AttentionCase) -> Case {
     Case::new("attention", label, move |rig| run(rig, lengths, layout, setup))
 }
 
-fn run(rig: &mut Rig<'_>, lengths: &[usize], layout: HeadLayout, setup: Setup) -> Result<()> {
-    let Setup { window, cached, .. } = setup;
+fn run(
+    rig: &mut Rig<'_>,
+    lengths: &[usize],
+    layout: HeadLayout,
+    setup: AttentionCase,
+) -> Result<()> {
+    let AttentionCase { window, cached, .. } = setup;
     let prefixes = setup.prefixes.iter().copied().chain(std::iter::repeat(0));
     let spans = rig.spans(&lengths.iter().copied().zip(prefixes).collect::<Vec<_>>())?;
     let (size, tolerance) = if setup.sharp { (6.0, Saturated) } else { (1.0, Chained) };
     let qkv = rig.view((spans.tokens(), layout.width()), rig.dtype, Input(size))?;
     let slopes: Vec<f32> = (0..layout.heads).map(|head| 0.3 * 0.2_f32.powi(head as i32)).collect();
     let slopes = setup.alibi.then(|| rig.packed((1, layout.heads), F32, Values(&slopes)));
-    let (slopes, queries) = (slopes.transpose()?, qkv.rows - cached);
+    let slopes = slopes.transpose()?;
+    let queries = qkv.rows - cached;
     let out = rig.view((queries, layout.heads * layout.size), rig.dtype, Unwritten)?;
     let log_sums = rig.packed((queries, layout.heads), F32, Unwritten)?;
     let attention = Attention { qkv, layout, spans: &spans, window, slopes, out, log_sums };

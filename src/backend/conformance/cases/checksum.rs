@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 
-use crate::backend::conformance::case::Case;
+use super::*;
 use crate::backend::op::{Op, checksum};
 
 pub fn cases() -> Vec<Case> {
@@ -12,7 +12,8 @@ pub fn cases() -> Vec<Case> {
 fn case(count: usize) -> Case {
     Case::new("checksum", format!("{count} words"), move |rig| {
         let words: Vec<u32> = (0..count).map(|_| rig.word()).collect();
-        let (x, sum) = (rig.integers(&words, count)?, rig.integers(&[u32::MAX], 1)?);
+        let x = rig.integers(&words, count)?;
+        let sum = rig.integers(&[u32::MAX], 1)?;
         rig.may_change(sum);
         rig.run(Op::Checksum { x, sum })?;
         // Answers are compared as floats, which would lose the low bits.

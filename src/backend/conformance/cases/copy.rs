@@ -1,28 +1,25 @@
 //! Operations that move values without arithmetic, or add them in a fixed order.
 
-use crate::backend::DType::{self, Bf16, F16, F32, U8};
+use super::*;
+use crate::backend::DType::{self, Bf16, F16, U8};
 use crate::backend::Op;
 use crate::backend::conformance::COMPUTE_TYPES;
-use crate::backend::conformance::case::Case;
-use crate::backend::conformance::rig::Fill::{Input, Random, Unwritten, Values};
-use crate::backend::conformance::rig::Layout::Ragged;
-use crate::backend::conformance::tolerance::Tolerance::Exact;
 use crate::backend::op::{NO_ROW, SumRows};
 
 pub fn cases() -> Vec<Case> {
     let mut cases = vec![
         zero((5, 64), F32).typical(),
         zero((1, 1), U8),
-        zero((3, 1367), Bf16).laid_out(Ragged),
-        zero((1, 4099), U8).laid_out(Ragged),
+        zero((3, 1367), Bf16).strided(Ragged),
+        zero((1, 4099), U8).strided(Ragged),
         zero_on_host(),
         convert((5, 64)).typical(),
         convert((1, 1)),
         convert((1, 20_011)),
-        convert((67, 131)).laid_out(Ragged),
+        convert((67, 131)).strided(Ragged),
         gather(9, (21, 64), None).typical(),
         gather(1, (1, 1), Some(F32)),
-        gather(70, (301, 37), Some(F16)).laid_out(Ragged),
+        gather(70, (301, 37), Some(F16)).strided(Ragged),
         gather(3, (5, 1100), Some(Bf16)),
         scatter_add(9, (4, 64)).typical(),
         scatter_add(1, (1, 1)),
@@ -31,7 +28,7 @@ pub fn cases() -> Vec<Case> {
         scatter_past_the_end(),
         sum_rows(7, (12, 64), true).typical(),
         sum_rows(1, (1, 1), false),
-        sum_rows(90, (41, 37), true).laid_out(Ragged),
+        sum_rows(90, (41, 37), true).strided(Ragged),
         sum_rows(9, (5, 1100), false),
     ];
     cases.extend(COMPUTE_TYPES.map(convert_edges));
@@ -56,7 +53,7 @@ fn zero_on_host() -> Case {
 
 fn convert(shape: (usize, usize)) -> Case {
     Case::new("convert", format!("{shape:?}"), move |rig| {
-        for (name, from, to) in [("narrowed", F32, rig.dtype), ("widened", rig.dtype, F32)] {
+        for (name, from, to) in [("the downcast", F32, rig.dtype), ("the upcast", rig.dtype, F32)] {
             let (x, y) = (rig.view(shape, from, Input(1.0))?, rig.view(shape, to, Unwritten)?);
             rig.expect(name, y, Exact);
             rig.run(Op::Convert { x, y })?;
@@ -86,7 +83,8 @@ fn gather(tokens: usize, shape: (usize, usize), stored: Option<DType>) -> Case {
         let table = rig.view(shape, stored.unwrap_or(rig.dtype), Input(1.0))?;
         let mut rows = rig.indices(tokens, table.rows);
         (rows[0], rows[tokens - 1]) = (table.rows as u32 / 2, table.rows as u32 - 1);
-        let (rows, y) = (rig.integers(&rows, 1)?, rig.view((tokens, table.cols), F32, Unwritten)?);
+        let rows = rig.integers(&rows, 1)?;
+        let y = rig.view((tokens, table.cols), F32, Unwritten)?;
         rig.expect("y", y, Exact);
         rig.run(Op::Gather { table, rows, y })
     })
@@ -96,7 +94,8 @@ fn scatter_add(tokens: usize, shape: (usize, usize)) -> Case {
     Case::new("scatter-add", format!("{tokens} rows into {shape:?}"), move |rig| {
         let table = rig.view(shape, F32, Random(1.0))?;
         let rows = rig.indices(tokens, table.rows);
-        let (rows, x) = (rig.integers(&rows, 1)?, rig.view((tokens, table.cols), F32, Input(1.0))?);
+        let rows = rig.integers(&rows, 1)?;
+        let x = rig.view((tokens, table.cols), F32, Input(1.0))?;
         rig.expect("the table", table, Exact);
         rig.run(Op::ScatterAdd { x, rows, table })
     })

@@ -1,29 +1,26 @@
 //! DoRA's gains, masks and row lengths.
 
-use crate::backend::conformance::case::Case;
-use crate::backend::conformance::rig::Fill::{Input, Random, Unwritten, Values};
-use crate::backend::conformance::rig::Layout::Ragged;
-use crate::backend::conformance::tolerance::Tolerance::Rounded;
+use super::*;
+use crate::backend::Dropout;
 use crate::backend::op::{Factor, Gains, Growth, Op, RowLengths, Scale};
-use crate::backend::{DType::F32, Dropout};
 
 pub fn cases() -> Vec<Case> {
     vec![
         gains((5, 64), true).typical(),
         gains((1, 2), false),
-        gains((131, 37), false).laid_out(Ragged),
+        gains((131, 37), false).strided(Ragged),
         gains((70, 600), true).twice(),
         masks((5, 64)).typical(),
-        masks((9, 1031)).laid_out(Ragged),
+        masks((9, 1031)).strided(Ragged),
         lengths((24, 16)).typical(),
         lengths((9, 16)),
         lengths((1, 1)),
-        lengths((67, 531)).laid_out(Ragged).twice(),
+        lengths((67, 531)).strided(Ragged).twice(),
     ]
 }
 
-/// `wide` adds to a float32 residual in place, as a projection that ends a sub-block does.
-fn gains(shape: (usize, usize), wide: bool) -> Case {
+/// `float32` adds to a float32 residual in place, as a projection that ends a sub-block does.
+fn gains(shape: (usize, usize), float32: bool) -> Case {
     Case::new("scale", format!("gains on {shape:?}"), move |rig| {
         let vector = (1, shape.1);
         let mut lengths = rig.random(shape.1, 2.0, 0.3);
@@ -33,10 +30,12 @@ fn gains(shape: (usize, usize), wide: bool) -> Case {
         let magnitudes = rig.trained("the magnitudes", magnitudes, 1.0, Rounded)?;
         let gains = Gains { magnitudes, lengths };
         let x = rig.view(shape, rig.dtype, Input(1.0))?;
-        let y = rig.view(shape, rig.float(wide), if wide { Random(1.0) } else { Unwritten })?;
-        let bias = wide.then(|| rig.packed(vector, F32, Random(1.0))).transpose()?;
+        let y =
+            rig.view(shape, rig.float(float32), if float32 { Random(1.0) } else { Unwritten })?;
+        let bias = float32.then(|| rig.packed(vector, F32, Random(1.0))).transpose()?;
         rig.expect("y", y, Rounded);
-        let (factor, addend) = (Factor::Gains(gains), wide.then_some(y));
+        let factor = Factor::Gains(gains);
+        let addend = float32.then_some(y);
         rig.run(Op::Scale(Scale { x, factor, bias, addend, y }))?;
 
         let dy = rig.view(shape, rig.dtype, Input(1.0))?;

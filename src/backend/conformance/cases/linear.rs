@@ -1,18 +1,11 @@
 //! Projections, forward and backward.
 
-use anyhow::Result;
-
 use super::quantize::random_weight;
-use crate::backend::DType::F32;
-use crate::backend::conformance::case::Case;
-use crate::backend::conformance::rig::Fill::{Input, Random, Unwritten};
-use crate::backend::conformance::rig::Layout::{Padded, Ragged};
-use crate::backend::conformance::rig::Rig;
-use crate::backend::conformance::tolerance::Tolerance::{Chained, Rounded};
+use super::*;
 use crate::backend::op::{
     Activation, Adapter, Linear, Norm, NormKind, Op, Parameter, Projection, Weight,
 };
-use crate::backend::{Dropout, LinearShape, Matrix};
+use crate::backend::{Dropout, LinearShape};
 use Activation::{Gelu, SwiGlu};
 use Base::{Dense, Nested, Plain, Trained};
 use NormKind::{Layer, Rms};
@@ -28,7 +21,7 @@ enum Base {
 }
 
 #[derive(Clone, Copy)]
-struct Part {
+struct PartCase {
     base: Base,
     outputs: usize,
     /// 0 for no adapter.
@@ -38,11 +31,11 @@ struct Part {
     frozen_adapter: bool,
 }
 
-fn part(base: Base, outputs: usize, rank: usize) -> Part {
-    Part { base, outputs, rank, bias: false, dropout: false, frozen_adapter: false }
+fn part(base: Base, outputs: usize, rank: usize) -> PartCase {
+    PartCase { base, outputs, rank, bias: false, dropout: false, frozen_adapter: false }
 }
 
-impl Part {
+impl PartCase {
     fn bias(self) -> Self {
         Self { bias: true, ..self }
     }
@@ -57,40 +50,40 @@ impl Part {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Output {
+enum OutputKind {
     Compute,
-    Wide,
+    Float32,
     Residual,
     ResidualInPlace,
     None,
 }
 
 #[derive(Clone, Copy)]
-struct Setup {
+struct LinearCase {
     tokens: usize,
     inputs: usize,
-    room: usize,
-    output: Output,
+    extra_cols: usize,
+    output: OutputKind,
     dx: bool,
     dy_size: f32,
     expanded: bool,
     /// What makes `x`, and the activation whose backward pass makes `dy`, each as a pair with it.
-    before: Option<Producer>,
+    before: Option<InputOp>,
     after: Option<Activation>,
 }
 
 #[derive(Clone, Copy)]
-enum Producer {
+enum InputOp {
     Norm(NormKind),
     Activation(Activation),
 }
 
-fn x(tokens: usize, inputs: usize) -> Setup {
-    Setup {
+fn x(tokens: usize, inputs: usize) -> LinearCase {
+    LinearCase {
         tokens,
         inputs,
-        room: 0,
-        output: Output::Compute,
+        extra_cols: 0,
+        output: OutputKind::Compute,
         dx: true,
         dy_size: 1.0,
         expanded: false,
@@ -99,12 +92,12 @@ fn x(tokens: usize, inputs: usize) -> Setup {
     }
 }
 
-impl Setup {
-    fn room(self, room: usize) -> Self {
-        Self { room, ..self }
+impl LinearCase {
+    fn extra_cols(self, extra_cols: usize) -> Self {
+        Self { extra_cols, ..self }
     }
 
-    fn output(self, output: Output) -> Self {
+    fn output(self, output: OutputKind) -> Self {
         Self { output, ..self }
     }
 
@@ -113,11 +106,11 @@ impl Setup {
     }
 
     fn normed(self, kind: NormKind) -> Self {
-        Self { before: Some(Producer::Norm(kind)), ..self }
+        Self { before: Some(InputOp::Norm(kind)), ..self }
     }
 
     fn activated(self, kind: Activation) -> Self {
-        Self { before: Some(Producer::Activation(kind)), ..self }
+        Self { before: Some(InputOp::Activation(kind)), ..self }
     }
 
     fn followed_by(self, kind: Activation) -> Self {
@@ -125,6 +118,7 @@ impl Setup {
     }
 }
 
+#[rustfmt::skip]
 pub fn cases() -> Vec<Case> {
     let dropped = |base, outputs, rank| part(base, outputs, rank).dropout();
     let qkv = [dropped(Nested, 128, 16), dropped(Nested, 64, 16), dropped(Nested, 64, 16)];
@@ -137,113 +131,81 @@ pub fn cases() -> Vec<Case> {
     ];
     let trained = [part(Trained, 72, 0).bias(), part(Trained, 40, 0)];
     vec![
-        case("NF4 with adapters", x(17, 64).room(32), [dropped(Nested, 32, 8); 2]).typical(),
-        case("trained", x(9, 32).output(Output::Residual), [part(Trained, 32, 0).bias()]).typical(),
-        case(
-            "after a norm, before SwiGLU",
-            x(17, 64).room(32).expanded().normed(Rms).followed_by(SwiGlu),
-            [dropped(Nested, 32, 8); 2],
-        )
-        .typical(),
-        case("after SwiGLU", x(5, 48).room(16).activated(SwiGlu), [dropped(Nested, 16, 16)])
+        case("NF4 with adapters", x(17, 64).extra_cols(32), [dropped(Nested, 32, 8); 2]).typical(),
+        case("trained", x(9, 32).output(OutputKind::Residual), [part(Trained, 32, 0).bias()])
             .typical(),
-        case("q, k and v after a norm", x(35, 1096).room(64).normed(Rms), qkv.map(Part::bias))
-            .twice(),
-        case("after a layer norm", x(9, 64).room(64).normed(Layer), qkv),
-        case(
-            "after a norm, no room",
-            x(3, 24).normed(Rms),
-            [part(Dense, 8, 4).bias(), dropped(Plain, 16, 30)],
-        ),
-        case(
-            "rank 64 after a norm",
-            x(9, 64).normed(Rms).followed_by(SwiGlu),
-            [dropped(Nested, 24, 64); 2],
-        ),
-        case(
-            "rank 64 after GELU",
-            x(33, 552).activated(Gelu).output(Output::Residual),
-            [dropped(Dense, 24, 64)],
-        ),
-        case(
-            "after SwiGLU, no y",
-            x(18, 32).activated(SwiGlu).output(Output::None),
-            [part(Nested, 8, 20)],
-        ),
-        case(
-            "odd, after SwiGLU",
-            x(7, 37).activated(SwiGlu).followed_by(SwiGlu),
-            [dropped(Plain, 22, 4)],
-        ),
+        case("after a norm, before SwiGLU", x(17, 64).extra_cols(32).expanded().normed(Rms).followed_by(SwiGlu),
+            [dropped(Nested, 32, 8); 2]).typical(),
+        case("after SwiGLU", x(5, 48).extra_cols(16).activated(SwiGlu), [dropped(Nested, 16, 16)])
+            .typical(),
+        case("q, k and v after a norm", x(35, 1096).extra_cols(64).normed(Rms),
+            qkv.map(PartCase::bias)).twice(),
+        case("after a layer norm", x(9, 64).extra_cols(64).normed(Layer), qkv),
+        case("after a norm, no extra columns", x(3, 24).normed(Rms),
+            [part(Dense, 8, 4).bias(), dropped(Plain, 16, 30)]),
+        case("rank 64 after a norm", x(9, 64).normed(Rms).followed_by(SwiGlu),
+            [dropped(Nested, 24, 64); 2]),
+        case("rank 64 after GELU", x(33, 552).activated(Gelu).output(OutputKind::Residual),
+            [dropped(Dense, 24, 64)]),
+        case("after SwiGLU, no y", x(18, 32).activated(SwiGlu).output(OutputKind::None),
+            [part(Nested, 8, 20)]),
+        case("odd, after SwiGLU", x(7, 37).activated(SwiGlu).followed_by(SwiGlu),
+            [dropped(Plain, 22, 4)]),
         case("one part before SwiGLU", x(20, 32).followed_by(SwiGlu), [dropped(Nested, 1104, 33)])
             .twice(),
-        case(
-            "only up adapted",
-            x(16, 32).followed_by(SwiGlu),
-            [0, 6].map(|rank| part(Nested, 40, rank)),
-        ),
-        case(
-            "uneven parts before SwiGLU",
-            x(6, 32).followed_by(SwiGlu),
-            [8, 24].map(|outputs| part(Dense, outputs, 8)),
-        ),
+        case("only up adapted", x(16, 32).followed_by(SwiGlu),
+            [0, 6].map(|rank| part(Nested, 40, rank))),
+        case("uneven parts before SwiGLU", x(6, 32).followed_by(SwiGlu),
+            [8, 24].map(|outputs| part(Dense, outputs, 8))),
         case("before GELU", x(19, 32).followed_by(Gelu), [dropped(Dense, 72, 16).bias()]),
-        case(
-            "nine parts",
-            x(4, 16).room(64).normed(Rms),
-            [0, 8, 0, 0, 0, 0, 0, 0, 8].map(|rank| part(Plain, 8, rank).bias()),
-        ),
+        case("nine parts", x(4, 16).extra_cols(64).normed(Rms),
+            [0, 8, 0, 0, 0, 0, 0, 0, 8].map(|rank| part(Plain, 8, rank).bias())),
         case("expanded, odd", x(13, 77).expanded(), [mixed[0], mixed[1], mixed[2]]),
-        case(
-            "expanded, dense",
-            x(40, 64).room(32).expanded(),
-            [part(Dense, 48, 16).bias(), part(Dense, 16, 0)],
-        ),
+        case("expanded, dense", x(40, 64).extra_cols(32).expanded(),
+            [part(Dense, 48, 16).bias(), part(Dense, 16, 0)]),
         case("one token", x(1, 33), [part(Plain, 7, 1)]),
-        case(
-            "one token, aligned",
-            x(1, 128).room(48),
-            [part(Nested, 64, 16).bias(), part(Dense, 32, 8)],
-        ),
+        case("one token, aligned", x(1, 128).extra_cols(48),
+            [part(Nested, 64, 16).bias(), part(Dense, 32, 8)]),
         case("one output", x(5, 24), [part(Dense, 1, 4).bias()]),
         case("three inputs", x(21, 3), [dropped(Plain, 45, 4)]),
         case("bare dense", x(33, 100), [part(Dense, 50, 0)]),
-        case("bare NF4", x(13, 136).output(Output::Wide), [part(Nested, 135, 0)]),
+        case("bare NF4", x(13, 136).output(OutputKind::Float32), [part(Nested, 135, 0)]),
         case("bare, 2113 inputs", x(5, 2113), [part(Nested, 19, 0)]),
         case("bare, 2113 outputs", x(5, 24), [part(Plain, 2113, 0)]),
-        case("2304 inputs", x(9, 2304).output(Output::Residual), [dropped(Nested, 32, 16)]),
+        case("2304 inputs", x(9, 2304).output(OutputKind::Residual), [dropped(Nested, 32, 16)]),
         case("1100 outputs", x(7, 64), [dropped(Dense, 1100, 8), part(Nested, 64, 8)]),
-        case("q, k and v", x(64, 128).room(64), qkv).twice(),
-        case("too little room", x(9, 64).room(40), qkv),
+        case("q, k and v", x(64, 128).extra_cols(64), qkv).twice(),
+        case("too few extra columns", x(9, 64).extra_cols(40), qkv),
         case("only q and v adapted", x(20, 64), [16, 0, 16].map(|rank| part(Nested, 32, rank))),
         case("rank 64", x(35, 192), [dropped(Nested, 96, 64), dropped(Nested, 96, 64)]),
-        case("rank 64, no dropout", x(32, 64), [part(Dense, 64, 64).bias()]).laid_out(Padded),
+        case("rank 64, no dropout", x(32, 64), [part(Dense, 64, 64).bias()]).strided(Padded),
         case("rank 130", x(6, 40), [dropped(Plain, 24, 130)]),
         case("mixed parts", x(23, 77), mixed),
-        case("mixed parts", x(11, 40).output(Output::ResidualInPlace), mixed).laid_out(Ragged),
-        case("mixed parts with room", x(11, 91).room(83), mixed).laid_out(Ragged),
+        case("mixed parts", x(11, 40).output(OutputKind::ResidualInPlace), mixed).strided(Ragged),
+        case("mixed parts with extra columns", x(11, 91).extra_cols(83), mixed).strided(Ragged),
         case("300 tokens", x(300, 48), [dropped(Plain, 40, 4), part(Trained, 24, 17)]).twice(),
         case("1100 tokens", x(1100, 16), [dropped(Trained, 16, 4).bias()]).twice(),
         case("several trained parts", x(67, 96), trained),
-        case("into float32", x(18, 64).output(Output::Wide), [part(Dense, 48, 16).bias()]),
-        case("in place", x(40, 128).output(Output::ResidualInPlace), [dropped(Nested, 64, 16)]),
-        case("bare, in place", x(9, 64).output(Output::ResidualInPlace), [part(Dense, 64, 0)]),
-        case("no y", x(19, 64).output(Output::None), [dropped(Nested, 32, 16), part(Dense, 9, 4)]),
-        case("bare, no y", x(3, 16).output(Output::None), [part(Dense, 8, 0)]),
-        case("no dx", Setup { dx: false, ..x(19, 50) }, mixed),
+        case("into float32", x(18, 64).output(OutputKind::Float32), [part(Dense, 48, 16).bias()]),
+        case("in place", x(40, 128).output(OutputKind::ResidualInPlace), [dropped(Nested, 64, 16)]),
+        case("bare, in place", x(9, 64).output(OutputKind::ResidualInPlace), [part(Dense, 64, 0)]),
+        case("no y", x(19, 64).output(OutputKind::None),
+            [dropped(Nested, 32, 16), part(Dense, 9, 4)]),
+        case("bare, no y", x(3, 16).output(OutputKind::None), [part(Dense, 8, 0)]),
+        case("no dx", LinearCase { dx: false, ..x(19, 50) }, mixed),
         case("a frozen adapter", x(10, 32), [dropped(Dense, 24, 8).frozen_adapter()]),
-        case("loss-scaled", Setup { dy_size: 512.0, ..x(33, 64) }, [dropped(Nested, 64, 16)]),
+        case("loss-scaled", LinearCase { dy_size: 512.0, ..x(33, 64) }, [dropped(Nested, 64, 16)]),
     ]
 }
 
-fn case<const N: usize>(label: &str, setup: Setup, parts: [Part; N]) -> Case {
+fn case<const N: usize>(label: &str, setup: LinearCase, parts: [PartCase; N]) -> Case {
     Case::new("linear", label, move |rig| run(rig, setup, &parts))
 }
 
-fn run(rig: &mut Rig<'_>, setup: Setup, parts: &[Part]) -> Result<()> {
+fn run(rig: &mut Rig<'_>, setup: LinearCase, parts: &[PartCase]) -> Result<()> {
     let tokens = setup.tokens;
     let fill = if setup.before.is_some() { Unwritten } else { Input(1.0) };
-    let rows = rig.view((tokens, setup.inputs + setup.room), rig.dtype, fill)?;
+    let rows = rig.view((tokens, setup.inputs + setup.extra_cols), rig.dtype, fill)?;
     let x = rows.slice_cols(0..setup.inputs);
     let making_x = setup.before.map(|producer| making_input(rig, producer, x)).transpose()?;
     let row_keys: Vec<u32> = (0..tokens).map(|_| rig.word()).collect();
@@ -256,19 +218,19 @@ fn run(rig: &mut Rig<'_>, setup: Setup, parts: &[Part]) -> Result<()> {
     };
     saved.inspect(|&saved| rig.may_change(saved));
     let expanded = if setup.expanded { expand(rig, &projections)? } else { None };
-    let linear = Linear { x, parts: &projections, saved, room: setup.room, expanded };
+    let linear = Linear { x, parts: &projections, saved, extra_cols: setup.extra_cols, expanded };
     rig.may_change(linear.beside_x());
     // A lone product has no intermediate value, however its sum is cut into blocks.
-    let lone = matches!(parts, [Part { rank: 0, bias: false, .. }]);
+    let lone = matches!(parts, [PartCase { rank: 0, bias: false, .. }]);
     let tolerance = if lone { Rounded } else { Chained };
 
     let shape = (tokens, parts.iter().map(|part| part.outputs).sum());
-    let has_residual = matches!(setup.output, Output::Residual | Output::ResidualInPlace);
+    let has_residual = matches!(setup.output, OutputKind::Residual | OutputKind::ResidualInPlace);
     let residual = has_residual.then(|| rig.view(shape, F32, Random(1.0))).transpose()?;
     let y = match setup.output {
-        Output::Compute => Some(rig.view(shape, rig.dtype, Unwritten)?),
-        Output::Wide | Output::Residual => Some(rig.view(shape, F32, Unwritten)?),
-        Output::ResidualInPlace | Output::None => residual,
+        OutputKind::Compute => Some(rig.view(shape, rig.dtype, Unwritten)?),
+        OutputKind::Float32 | OutputKind::Residual => Some(rig.view(shape, F32, Unwritten)?),
+        OutputKind::ResidualInPlace | OutputKind::None => residual,
     };
     y.inspect(|&y| rig.expect("y", y, tolerance));
     rig.device.run_pair(making_x, Op::Linear { linear, y, residual })?;
@@ -280,15 +242,15 @@ fn run(rig: &mut Rig<'_>, setup: Setup, parts: &[Part]) -> Result<()> {
     rig.device.run_pair(making_dy, Op::LinearBackward { linear, dy, dx })
 }
 
-fn making_input(rig: &mut Rig<'_>, producer: Producer, y: Matrix) -> Result<Op<'static>> {
+fn making_input(rig: &mut Rig<'_>, producer: InputOp, y: Matrix) -> Result<Op<'static>> {
     rig.expect("x", y, Rounded);
     Ok(match producer {
-        Producer::Norm(kind) => {
+        InputOp::Norm(kind) => {
             let weight = Parameter::frozen(rig.packed((1, y.cols), F32, Random(1.0))?);
             let norm = Norm { kind, epsilon: 0.5, weight, bias: None };
             Op::Norm { norm, x: rig.view(y.shape(), F32, Input(2.0))?, y, skip: None }
         }
-        Producer::Activation(kind) => {
+        InputOp::Activation(kind) => {
             let x = rig.view((y.rows, y.cols * kind.fan_in()), rig.dtype, Input(1.0))?;
             Op::Activation { kind, x, y }
         }
@@ -307,7 +269,7 @@ fn making_gradient(rig: &mut Rig<'_>, kind: Activation, x: Matrix) -> Result<Op<
 /// `None` on a device that keeps no expanded weights, or where nothing is aligned.
 fn expand(rig: &mut Rig<'_>, parts: &[Projection]) -> Result<Option<Matrix>> {
     let length = rig.device.expanded_length(&LinearShape::of(parts), rig.dtype);
-    if length == 0 || rig.layout == Ragged {
+    if length == 0 || rig.strides == Ragged {
         return Ok(None);
     }
     let y = rig.packed((1, length), rig.dtype, Unwritten)?;
@@ -318,12 +280,13 @@ fn expand(rig: &mut Rig<'_>, parts: &[Projection]) -> Result<Option<Matrix>> {
 /// Sized so that the weight, the bias and the adapter each give a like share of the output.
 fn projection(
     rig: &mut Rig<'_>,
-    setup: Setup,
+    setup: LinearCase,
     index: usize,
-    part: Part,
+    part: PartCase,
     row_keys: Matrix,
 ) -> Result<Projection> {
-    let (inputs, Part { base, outputs, rank, .. }) = (setup.inputs, part);
+    let inputs = setup.inputs;
+    let PartCase { base, outputs, rank, .. } = part;
     let gradient_size = setup.dy_size * (setup.tokens as f32).sqrt();
     // Gradients of the weight and the bias are lone sums; the adapter's pass through its rank.
     let parameter = |rig: &mut Rig<'_>, name, value, trained, tolerance| match trained {

@@ -1,14 +1,7 @@
-//! Cross-entropy.
+//! Cross-entropy, and the gradient of a few logits.
 
-use anyhow::Result;
-
-use crate::backend::DType::F32;
-use crate::backend::Matrix;
-use crate::backend::conformance::case::Case;
-use crate::backend::conformance::rig::Fill::{Input, Random, Unwritten, Values};
-use crate::backend::conformance::rig::{Layout::Ragged, Rig};
-use crate::backend::conformance::tolerance::Tolerance::{Chained, Rounded, Saturated};
-use crate::backend::op::{CrossEntropy, NO_TARGET, Op, Parameter};
+use super::*;
+use crate::backend::op::{CrossEntropy, LogitGradients, NO_TARGET, Op, Parameter};
 
 /// Tokens, hidden size and vocabulary.
 type Sizes = (usize, usize, usize);
@@ -16,13 +9,13 @@ type Sizes = (usize, usize, usize);
 #[derive(Clone, Copy, PartialEq)]
 enum Logits {
     /// With this standard deviation.
-    Random(f32),
+    Spread(f32),
     /// The target's is 12 and the others are small, for a loss of about 5e-3.
     Confident,
 }
 
 #[derive(Clone, Copy)]
-struct Setup {
+struct LossCase {
     logits: Logits,
     /// Whether every third row has no target.
     unlabelled: bool,
@@ -33,42 +26,45 @@ struct Setup {
     dx: bool,
 }
 
-const FROZEN: Setup = Setup {
-    logits: Logits::Random(2.0),
+const FROZEN: LossCase = LossCase {
+    logits: Logits::Spread(2.0),
     unlabelled: false,
     z_weight: 0.0,
     weight_size: 1.0,
     trained: false,
     dx: true,
 };
-const TRAINED: Setup = Setup { trained: true, ..FROZEN };
-const Z_LOSS: Setup = Setup { z_weight: 0.05, unlabelled: true, ..TRAINED };
-const SCALED: Setup = Setup { weight_size: 4096.0, ..TRAINED };
+const TRAINED: LossCase = LossCase { trained: true, ..FROZEN };
+const Z_LOSS: LossCase = LossCase { z_weight: 0.05, unlabelled: true, ..TRAINED };
+const SCALED: LossCase = LossCase { weight_size: 4096.0, ..TRAINED };
 
 pub fn cases() -> Vec<Case> {
     vec![
         case("a frozen head", (7, 32, 128), FROZEN).typical(),
         case("one token", (1, 23, 51), TRAINED),
-        case("3001 words", (9, 40, 3001), Z_LOSS).twice(),
-        case("9000 words", (3, 16, 9000), TRAINED),
+        case("a vocabulary of 3001", (9, 40, 3001), Z_LOSS).twice(),
+        case("a vocabulary of 9000", (3, 16, 9000), TRAINED),
         case("aligned", (32, 64, 1024), TRAINED),
-        case("2100 wide", (3, 2100, 40), TRAINED),
+        case("2100 float32", (3, 2100, 40), TRAINED),
         case("300 tokens", (300, 16, 130), Z_LOSS).twice(),
         case("1100 tokens", (1100, 8, 35), FROZEN),
-        case("z-loss", (11, 37, 101), Z_LOSS).laid_out(Ragged),
-        case("rows without a target", (10, 24, 77), Setup { unlabelled: true, ..TRAINED }),
-        case("no gradients", (13, 32, 2500), Setup { dx: false, ..Z_LOSS }),
+        case("z-loss", (11, 37, 101), Z_LOSS).strided(Ragged),
+        case("rows without a target", (10, 24, 77), LossCase { unlabelled: true, ..TRAINED }),
+        case("no gradients", (13, 32, 2500), LossCase { dx: false, ..Z_LOSS }),
         case("loss-scaled", (6, 32, 3000), SCALED),
-        case("large logits", (20, 16, 600), Setup { logits: Logits::Random(40.0), ..FROZEN }),
-        case("near-zero loss", (8, 64, 300), Setup { logits: Logits::Confident, ..SCALED }),
+        case("large logits", (20, 16, 600), LossCase { logits: Logits::Spread(40.0), ..FROZEN }),
+        case("near-zero loss", (8, 64, 300), LossCase { logits: Logits::Confident, ..SCALED }),
+        logit_gradients((5, 32), 2).typical(),
+        logit_gradients((3, 8), 1),
+        logit_gradients((37, 531), 5).strided(Ragged),
     ]
 }
 
-fn case(label: &str, sizes: Sizes, setup: Setup) -> Case {
+fn case(label: &str, sizes: Sizes, setup: LossCase) -> Case {
     Case::new("cross-entropy", label, move |rig| run(rig, sizes, setup))
 }
 
-fn run(rig: &mut Rig<'_>, sizes: Sizes, setup: Setup) -> Result<()> {
+fn run(rig: &mut Rig<'_>, sizes: Sizes, setup: LossCase) -> Result<()> {
     let (tokens, _, vocabulary) = sizes;
     let mut targets = rig.indices(tokens, vocabulary);
     (targets[0], targets[tokens - 1]) = (0, vocabulary as u32 - 1);
@@ -110,13 +106,42 @@ fn operands(
     let size = (hidden as f32).sqrt().recip();
     let mut head = rig.random(vocabulary * hidden, 0.0, size);
     let x = match logits {
-        Logits::Random(deviation) => rig.view((tokens, hidden), rig.dtype, Input(deviation))?,
+        Logits::Spread(deviation) => rig.view((tokens, hidden), rig.dtype, Input(deviation))?,
         Logits::Confident => {
             head.iter_mut().for_each(|value| *value = size.copysign(*value));
-            let rows = targets.iter().flat_map(|&word| &head[word as usize * hidden..][..hidden]);
+            let rows = targets.iter().flat_map(|&token| &head[token as usize * hidden..][..hidden]);
             let x: Vec<f32> = rows.map(|value| 12.0 * value).collect();
             rig.view((tokens, hidden), rig.dtype, Values(&x))?
         }
     };
     Ok((x, rig.packed((vocabulary, hidden), rig.dtype, Values(&head))?))
+}
+
+/// After the device's own cross-entropy.
+fn logit_gradients((rows, hidden): (usize, usize), count: usize) -> Case {
+    const VOCABULARY: usize = 24;
+    Case::new("logit gradients", format!("{count} of {:?}", (rows, hidden)), move |rig| {
+        let x = rig.view((rows, hidden), rig.dtype, Input(1.0))?;
+        let spread = (hidden as f32).sqrt().recip();
+        let head = rig.packed((VOCABULARY, hidden), rig.dtype, Random(spread))?;
+        let (tokens, mut targets) = (rig.indices(count, VOCABULARY), rig.indices(rows, VOCABULARY));
+        (targets[0], targets[1]) = (NO_TARGET, tokens[0]);
+        let (tokens, targets) = (rig.integers(&tokens, 1)?, rig.integers(&targets, 1)?);
+        let weights = rig.packed((rows, 1), F32, Random(1.0))?;
+        let losses = rig.packed((rows, 2), F32, Unwritten)?;
+        rig.may_change(losses);
+        rig.run(Op::CrossEntropy(CrossEntropy {
+            x,
+            head: Parameter::frozen(head),
+            targets,
+            weights,
+            z_weight: 0.0,
+            losses,
+            dx: None,
+        }))?;
+        let d_logits = rig.view((rows, count), rig.dtype, Unwritten)?;
+        rig.expect("the logits' gradient", d_logits, Rounded);
+        let op = LogitGradients { x, head, targets, weights, losses, tokens, d_logits };
+        rig.run(Op::LogitGradients(op))
+    })
 }

@@ -14,9 +14,15 @@ mod norm;
 mod optimizer;
 mod quantize;
 mod rotary;
-mod tokens;
+
+use anyhow::Result;
 
 use super::case::Case;
+use super::rig::Fill::{Input, Random, Unwritten, Values};
+use super::rig::Rig;
+use super::rig::Strides::{Padded, Ragged};
+use super::tolerance::Tolerance::{Chained, Exact, Rounded, Saturated};
+use crate::backend::{DType::F32, Matrix};
 
 pub fn all() -> Vec<Case> {
     [
@@ -29,7 +35,6 @@ pub fn all() -> Vec<Case> {
         attention::cases(),
         activation::cases(),
         loss::cases(),
-        tokens::cases(),
         optimizer::cases(),
         checksum::cases(),
     ]

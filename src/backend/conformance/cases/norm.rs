@@ -1,17 +1,10 @@
 //! Norms, forward and backward.
 
-use anyhow::Result;
-
-use crate::backend::DType::F32;
-use crate::backend::conformance::case::Case;
-use crate::backend::conformance::rig::Fill::{Input, Random, Unwritten, Values};
-use crate::backend::conformance::rig::Layout::{Padded, Ragged};
-use crate::backend::conformance::rig::Rig;
-use crate::backend::conformance::tolerance::Tolerance::Rounded;
+use super::*;
 use crate::backend::op::{Norm, NormBackward, NormKind, Op, Parameter, Skip};
 
 #[derive(Clone, Copy)]
-struct Setup {
+struct NormCase {
     kind: NormKind,
     rows: usize,
     width: usize,
@@ -20,14 +13,14 @@ struct Setup {
     trained: bool,
     skip: Skip,
     /// Whether `x` and `dx` are `F32`, like the residual stream.
-    wide_x: bool,
-    wide_y: bool,
+    x_in_f32: bool,
+    y_in_f32: bool,
     in_place: bool,
     copy: bool,
     size: f32,
 }
 
-const RMS: Setup = Setup {
+const RMS: NormCase = NormCase {
     kind: NormKind::Rms,
     rows: 6,
     width: 64,
@@ -35,45 +28,46 @@ const RMS: Setup = Setup {
     bias: false,
     trained: false,
     skip: Skip::Around,
-    wide_x: true,
-    wide_y: false,
+    x_in_f32: true,
+    y_in_f32: false,
     in_place: false,
     copy: true,
     size: 1.0,
 };
-const LAYER: Setup = Setup { kind: NormKind::Layer, bias: true, skip: Skip::Through(7.5), ..RMS };
-const ALONE: Setup = Setup { skip: Skip::None, copy: false, ..RMS };
-const HEADS: Setup = Setup { runs: 3, wide_x: false, in_place: true, ..ALONE };
+const LAYER: NormCase =
+    NormCase { kind: NormKind::Layer, bias: true, skip: Skip::Through(7.5), ..RMS };
+const ALONE: NormCase = NormCase { skip: Skip::None, copy: false, ..RMS };
+const HEADS: NormCase = NormCase { runs: 3, x_in_f32: false, in_place: true, ..ALONE };
 
 pub fn cases() -> Vec<Case> {
     vec![
         case("RMS", RMS).typical(),
-        case("layer, trained", Setup { trained: true, ..LAYER }).typical(),
-        case("one row", Setup { rows: 1, width: 7, trained: true, ..RMS }),
-        case("epsilon matters", Setup { size: 3e-3, width: 37, ..ALONE }),
-        case("epsilon matters, layer", Setup { size: 3e-3, width: 37, ..LAYER }),
-        case("squares beyond fp16", Setup { size: 2e3, wide_x: false, ..RMS }),
-        case("RMS with a bias", Setup { bias: true, trained: true, width: 100, ..RMS }),
-        case("layer without a bias", Setup { bias: false, skip: Skip::Around, ..LAYER }),
-        case("4096 wide", Setup { rows: 3, width: 4096, trained: true, ..RMS }),
-        case("2101 wide", Setup { rows: 2, width: 2101, trained: true, ..LAYER }),
-        case("300 rows", Setup { rows: 300, width: 40, trained: true, ..LAYER }).twice(),
-        case("all float32, in place", Setup { wide_y: true, in_place: true, ..ALONE }),
-        case("into float32", Setup { wide_x: false, wide_y: true, copy: true, ..ALONE }),
-        case("heads", Setup { in_place: false, width: 128, ..HEADS }).laid_out(Padded),
-        case("heads, in place", Setup { rows: 67, width: 24, trained: true, ..HEADS })
-            .laid_out(Ragged)
+        case("layer, trained", NormCase { trained: true, ..LAYER }).typical(),
+        case("one row", NormCase { rows: 1, width: 7, trained: true, ..RMS }),
+        case("epsilon matters", NormCase { size: 3e-3, width: 37, ..ALONE }),
+        case("epsilon matters, layer", NormCase { size: 3e-3, width: 37, ..LAYER }),
+        case("squares beyond fp16", NormCase { size: 2e3, x_in_f32: false, ..RMS }),
+        case("RMS with a bias", NormCase { bias: true, trained: true, width: 100, ..RMS }),
+        case("layer without a bias", NormCase { bias: false, skip: Skip::Around, ..LAYER }),
+        case("4096 float32", NormCase { rows: 3, width: 4096, trained: true, ..RMS }),
+        case("2101 float32", NormCase { rows: 2, width: 2101, trained: true, ..LAYER }),
+        case("300 rows", NormCase { rows: 300, width: 40, trained: true, ..LAYER }).twice(),
+        case("all float32, in place", NormCase { y_in_f32: true, in_place: true, ..ALONE }),
+        case("into float32", NormCase { x_in_f32: false, y_in_f32: true, copy: true, ..ALONE }),
+        case("heads", NormCase { in_place: false, width: 128, ..HEADS }).strided(Padded),
+        case("heads, in place", NormCase { rows: 67, width: 24, trained: true, ..HEADS })
+            .strided(Ragged)
             .twice(),
-        case("heads, layer", Setup { kind: NormKind::Layer, width: 10, ..HEADS }),
+        case("heads, layer", NormCase { kind: NormKind::Layer, width: 10, ..HEADS }),
     ]
 }
 
-fn case(label: &str, setup: Setup) -> Case {
+fn case(label: &str, setup: NormCase) -> Case {
     Case::new("norm", label, move |rig| run(rig, setup))
 }
 
-fn run(rig: &mut Rig<'_>, setup: Setup) -> Result<()> {
-    let Setup { kind, rows, width, runs, skip, .. } = setup;
+fn run(rig: &mut Rig<'_>, setup: NormCase) -> Result<()> {
+    let NormCase { kind, rows, width, runs, skip, .. } = setup;
     let mut vector = |name, mean| {
         let values = rig.random(width, mean, 0.3);
         let value = rig.packed((1, width), F32, Values(&values))?;
@@ -87,7 +81,7 @@ fn run(rig: &mut Rig<'_>, setup: Setup) -> Result<()> {
     let norm = Norm { kind, epsilon: 1e-5, weight, bias };
 
     let shape = (rows, width * runs);
-    let (x_type, y_type) = (rig.float(setup.wide_x), rig.float(setup.wide_y));
+    let (x_type, y_type) = (rig.float(setup.x_in_f32), rig.float(setup.y_in_f32));
     let x = rig.view(shape, x_type, Input(setup.size))?;
     let y = rig.view(shape, y_type, Unwritten)?;
     rig.expect("y", y, Rounded);

@@ -1,13 +1,8 @@
 //! The gradient norm and AdamW.
 
-use anyhow::{Result, ensure};
+use anyhow::ensure;
 
-use crate::backend::DType::F32;
-use crate::backend::Matrix;
-use crate::backend::conformance::case::Case;
-use crate::backend::conformance::rig::Fill::{Input, Unwritten, Values};
-use crate::backend::conformance::rig::{Layout::Ragged, Rig};
-use crate::backend::conformance::tolerance::Tolerance::Rounded;
+use super::*;
 use crate::backend::op::{AdamCoefficients, AdamW, Op};
 
 /// Far from the usual values, so that each term has a visible share of the result.
@@ -26,7 +21,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         sum_squares(1024).typical(),
         sum_squares(1),
-        sum_squares(37).laid_out(Ragged),
+        sum_squares(37).strided(Ragged),
         sum_squares(150_001).twice(),
         adamw(512, 1.0).typical(),
         adamw(1, 1.0),
@@ -34,7 +29,7 @@ pub fn cases() -> Vec<Case> {
         adamw(100, 0.0),
         adamw(40_001, 1e-3).twice(),
         paged(1),
-        paged(1003).laid_out(Ragged),
+        paged(1003).strided(Ragged),
         paged(20_001),
     ]
 }
@@ -50,7 +45,7 @@ fn sum_squares(count: usize) -> Case {
 
 fn adamw(count: usize, size: f32) -> Case {
     Case::new("AdamW", format!("{count} gradients of size {size:e}"), move |rig| {
-        let state = State::random(rig, count, size);
+        let state = AdamState::random(rig, count, size);
         let gradients = rig.view((1, count), F32, Input(size))?;
         let rounded = (rig.dtype != F32).then(|| rig.view((1, count), rig.dtype, Unwritten));
         let update =
@@ -63,7 +58,7 @@ fn adamw(count: usize, size: f32) -> Case {
 /// Two updates in a row, so that the second reads what the first sent back to the host.
 fn paged(count: usize) -> Case {
     Case::new("AdamW", format!("{count} paged moments"), move |rig| {
-        let state = State::random(rig, count, 1.0);
+        let state = AdamState::random(rig, count, 1.0);
         let gradients = rig.view((1, count), F32, Input(1.0))?;
         let mut bits = |paged| -> Result<Vec<Vec<u32>>> {
             let update = state.update(rig, gradients, paged)?;
@@ -76,13 +71,13 @@ fn paged(count: usize) -> Case {
     })
 }
 
-struct State {
+struct AdamState {
     parameters: Vec<f32>,
     first_moments: Vec<f32>,
     second_moments: Vec<f32>,
 }
 
-impl State {
+impl AdamState {
     /// As after some gradients of about `size`.
     fn random(rig: &mut Rig<'_>, count: usize, size: f32) -> Self {
         Self {

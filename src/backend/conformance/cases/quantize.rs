@@ -1,34 +1,29 @@
 //! NF4, in both directions.
 
-use anyhow::Result;
-
-use crate::backend::DType::{F32, U8};
-use crate::backend::conformance::case::Case;
-use crate::backend::conformance::rig::Fill::{Input, Random, Unwritten, Values};
-use crate::backend::conformance::rig::{Layout::Ragged, Rig};
-use crate::backend::conformance::tolerance::Tolerance::Exact;
+use super::*;
+use crate::backend::DType::U8;
+use crate::backend::Op;
 use crate::backend::nf4::{BLOCK, GROUP, LEVELS, Nf4Weight, Scales};
-use crate::backend::{Matrix, Op};
 
 pub fn cases() -> Vec<Case> {
     vec![
         quantize(512, false).typical(),
         quantize(1, false),
-        quantize(231, true).laid_out(Ragged),
+        quantize(231, true).strided(Ragged),
         quantize(20_001, false),
         zeros_and_ties(),
         dequantize((8, 128), true, false).typical(),
         dequantize((1, 1), false, false),
-        dequantize((7, 33), false, true).laid_out(Ragged),
+        dequantize((7, 33), false, true).strided(Ragged),
         dequantize((16, 256), false, false),
         dequantize((135, 253), true, false),
         dequantize((65, 512), true, true),
     ]
 }
 
-fn quantize(count: usize, wide: bool) -> Case {
+fn quantize(count: usize, float32: bool) -> Case {
     Case::new("quantize", format!("{count} values"), move |rig| {
-        let x = rig.view((1, count), rig.float(wide), Input(0.02))?;
+        let x = rig.view((1, count), rig.float(float32), Input(0.02))?;
         run_quantize(rig, x)
     })
 }
@@ -55,11 +50,11 @@ fn run_quantize(rig: &mut Rig<'_>, x: Matrix) -> Result<()> {
     rig.run(Op::Quantize { x, codes, maxima })
 }
 
-fn dequantize(shape: (usize, usize), nested: bool, wide: bool) -> Case {
+fn dequantize(shape: (usize, usize), nested: bool, float32: bool) -> Case {
     let scales = if nested { "nested" } else { "plain" };
     Case::new("dequantize", format!("{shape:?}, {scales} scales"), move |rig| {
         let weight = random_weight(rig, shape, nested, 0.02)?;
-        let y = rig.packed(shape, rig.float(wide), Unwritten)?;
+        let y = rig.packed(shape, rig.float(float32), Unwritten)?;
         rig.expect("y", y, Exact);
         rig.run(Op::Dequantize { weight, y })
     })

@@ -1,15 +1,7 @@
 //! Rotary positions.
 
-use anyhow::Result;
-
 use super::attention::{grouped, interleaved};
-use crate::backend::DType::F32;
-use crate::backend::Matrix;
-use crate::backend::conformance::case::Case;
-use crate::backend::conformance::rig::Fill::{Input, Values};
-use crate::backend::conformance::rig::Layout::Ragged;
-use crate::backend::conformance::rig::Rig;
-use crate::backend::conformance::tolerance::Tolerance::Rounded;
+use super::*;
 use crate::backend::op::Pairing::{self, Adjacent, Halves};
 use crate::backend::op::{HeadLayout, Op, Rotary};
 
@@ -23,7 +15,7 @@ pub fn cases() -> Vec<Case> {
         case("heads of 256", 3, grouped(4, 2, 256), Halves, (1, 256)),
         case("half of each head", 9, grouped(4, 2, 128), Adjacent, (1, 64)),
         case("part of each head", 5, grouped(2, 1, 80), Halves, (1, 20)),
-        case("adjacent pairs", 11, grouped(3, 1, 10), Adjacent, (1, 10)).laid_out(Ragged),
+        case("adjacent pairs", 11, grouped(3, 1, 10), Adjacent, (1, 10)).strided(Ragged),
         case("two axes", 13, interleaved(3, 24), Halves, (2, 12)),
         case("two axes of adjacent pairs", 4, interleaved(2, 128), Adjacent, (2, 32)),
     ]
@@ -38,7 +30,7 @@ fn case(
 ) -> Case {
     Case::new("rotary", label, move |rig| {
         let (table, positions) = table_and_positions(rig, tokens, (axes, width))?;
-        for (name, inverse) in [("qkv", false), ("qkv turned back", true)] {
+        for (name, inverse) in [("qkv", false), ("qkv rotated back", true)] {
             let qkv = rig.view((tokens, layout.width()), rig.dtype, Input(1.0))?;
             rig.expect(name, qkv, Rounded);
             rig.run(Op::Rotary(Rotary { qkv, layout, pairing, table, positions, inverse }))?;

@@ -5,7 +5,7 @@
 //! gradient wherever attention is sharp.
 //!
 //! All the queries that read one key head of one span add to the same `dK` and `dV`. Such a group is
-//! one task. If that would leave threads idle, it is dealt into shares with sums of their own, which
+//! one task. If that would leave threads idle, it is cut into splits with sums of their own, which
 //! are then added in a fixed order.
 
 use std::cmp::Reverse;
@@ -15,27 +15,27 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 
-use super::keys::{Columns, Rows};
+use super::keys::{HeadColumns, HeadRows};
 use super::{
-    Block, Group, Heads, KEYS, Lanes, QUERIES, Scoring, head_panel_words, score_block,
-    staging_words,
+    HeadGroup, Heads, KEYS, QUERIES, QueryBlock, QueryLanes, Scoring, head_panel_words,
+    score_block, staging_words,
 };
 use crate::backend::DType::{self, F32};
 use crate::backend::Matrix;
-use crate::backend::cpu::Engine;
-use crate::backend::cpu::memory::{Memory, Scratch};
-use crate::backend::cpu::pack::{Packer, Source::Dense, panel_words};
+use crate::backend::cpu::pack::{Packable::Dense, Packer, panel_words};
 use crate::backend::cpu::simd::math::exp;
 use crate::backend::cpu::simd::{Simd, vectorized};
 use crate::backend::cpu::view::{Arena, LINE, View};
+use crate::backend::cpu::{CpuEngine, CpuScratch, Memory};
 use crate::backend::op::Attention;
 
-/// Sharing a group out costs about this part of its time, so less idling than that is accepted.
-const SHARING_COST: f64 = 0.1;
+/// Splitting a group costs about this part of its time, so less idling than that is accepted.
+const SPLIT_COST: f64 = 0.1;
 
-/// Staging, a group's keys in both forms and its values, and the room for a block.
+/// Staging, a group's keys in both forms and its values, and the buffers of a block.
 pub fn pieces(dtype: DType, longest: usize, size: usize) -> [usize; 5] {
-    let (rows, columns) = (Rows::words(dtype, longest, size), Columns::words(dtype, longest, size));
+    let (rows, columns) =
+        (HeadRows::words(dtype, longest, size), HeadColumns::words(dtype, longest, size));
     let block = Arena::words(&block_pieces(dtype, longest, size));
     [staging_words(dtype, size), rows, columns, rows, block]
 }
@@ -43,7 +43,8 @@ pub fn pieces(dtype: DType, longest: usize, size: usize) -> [usize; 5] {
 /// Four panels of queries, that of the scores' gradient, the weights of all keys, their gradient and
 /// `dQ`.
 fn block_pieces(dtype: DType, longest: usize, size: usize) -> [usize; 5] {
-    let (scores, dq) = (longest * QUERIES, View::padded_words(QUERIES, size, F32));
+    let scores = longest * QUERIES;
+    let dq = View::padded_words(QUERIES, size, F32);
     [4 * head_panel_words(dtype, size), panel_words(KEYS, QUERIES, dtype), scores, scores, dq]
 }
 
@@ -52,38 +53,41 @@ pub fn shared_words(threads: usize, longest: usize, size: usize) -> usize {
     View::padded_words(2 * threads * longest, size, F32)
 }
 
-struct Backward<'a> {
+struct BackwardPass<'a> {
     simd: Simd,
     dtype: DType,
     heads: Heads<'a>,
     d_out: View<'a>,
     d_qkv: View<'a>,
-    /// A slot of `2 · longest` rows for each thread or share.
+    /// A slot of `2 · longest` rows for each thread or split.
     slots: View<'a>,
     longest: usize,
 }
 
 /// What the blocks of one group read, and the sums for `dK` and `dV` that they add to.
 struct Keys<'a> {
-    rows: Rows<'a>,
-    columns: Columns<'a>,
-    values: Rows<'a>,
+    rows: HeadRows<'a>,
+    columns: HeadColumns<'a>,
+    values: HeadRows<'a>,
     sums: [View<'a>; 2],
 }
 
 pub fn backward(
-    engine: &mut Engine,
+    engine: &mut CpuEngine,
     memory: &Memory,
-    shared: &mut Scratch,
+    shared: &mut CpuScratch,
     attention: Attention<'_>,
     d_out: Matrix,
     d_qkv: Matrix,
 ) -> Result<()> {
-    let (simd, threads, size) = (engine.simd, engine.team.threads(), attention.layout.size);
+    let simd = engine.simd;
+    let threads = engine.workers.threads();
+    let size = attention.layout.size;
     let heads = Heads::new(memory, attention);
-    let (longest, mut groups) = (heads.longest(), heads.groups().collect::<Vec<_>>());
+    let longest = heads.longest();
+    let mut groups = heads.groups().collect::<Vec<_>>();
     let slots = shared.get(shared_words(threads, longest, size))?;
-    let pass = Backward {
+    let pass = BackwardPass {
         simd,
         dtype: simd.operand_type(d_out.dtype),
         heads,
@@ -93,27 +97,27 @@ pub fn backward(
         longest,
     };
 
-    let cost = |group: &Group| group.span.len as usize * (group.span.len as usize + QUERIES);
+    let cost = |group: &HeadGroup| group.span.len as usize * (group.span.len as usize + QUERIES);
     let blocks = |group| pass.heads.blocks(group, 0);
-    let shares = |group| threads.min(blocks(group).count());
+    let splits = |group| threads.min(blocks(group).count());
     groups.sort_by_key(|group| Reverse(cost(group)));
     let costs: Vec<usize> = groups.iter().map(cost).collect();
-    let too_large = |&at: &usize| shares(groups[at]) > 1 && leaves_idle(&costs[at..], threads);
+    let too_large = |&at: &usize| splits(groups[at]) > 1 && leaves_idle(&costs[at..], threads);
     let (large, small) = groups.split_at((0..groups.len()).take_while(too_large).count());
 
     let words = Arena::words(&pieces(pass.dtype, longest, size));
     for &group in large {
-        let shares = shares(group);
-        engine.team.runs((shares, 1), words, &|arena, share| {
-            let blocks = blocks(group).skip(share.start).step_by(shares);
-            pass.accumulate(group, blocks, share.start, arena);
+        let splits = splits(group);
+        engine.workers.runs((splits, 1), words, &|arena, split| {
+            let blocks = blocks(group).skip(split.start).step_by(splits);
+            pass.accumulate(group, blocks, split.start, arena);
         })?;
-        let shape = (group.span.len as usize, 2 * shares * size);
-        engine.team.rows(shape, 0, &|_, keys| pass.finish(group, keys, 0..shares))?;
+        let shape = (group.span.len as usize, 2 * splits * size);
+        engine.workers.rows(shape, 0, &|_, keys| pass.finish(group, keys, 0..splits))?;
     }
     // Whoever is free takes the largest group that is left.
     let taken = AtomicUsize::new(0);
-    engine.team.run(small.len(), words, &|arena, tasks| {
+    engine.workers.run(small.len(), words, &|arena, tasks| {
         let slot = tasks.thread();
         for group in tasks.map(|_| small[taken.fetch_add(1, Relaxed)]) {
             pass.accumulate(group, blocks(group), slot, Arena(&mut *arena.0));
@@ -129,10 +133,10 @@ fn leaves_idle(costs: &[usize], threads: usize) -> bool {
         loads.iter_mut().min().into_iter().for_each(|lightest| *lightest += cost);
     }
     let waited = loads.iter().max().map_or(0, |heaviest| heaviest * threads);
-    waited as f64 > (1.0 + SHARING_COST) * costs.iter().sum::<usize>() as f64
+    waited as f64 > (1.0 + SPLIT_COST) * costs.iter().sum::<usize>() as f64
 }
 
-impl<'a> Backward<'a> {
+impl<'a> BackwardPass<'a> {
     /// The sums for `dK` and `dV` in a slot.
     fn sums(&self, slot: usize, keys: &Range<usize>) -> [View<'a>; 2] {
         [2 * slot, 2 * slot + 1].map(|half| {
@@ -142,32 +146,32 @@ impl<'a> Backward<'a> {
 
     fn accumulate(
         &self,
-        group: Group,
-        blocks: impl Iterator<Item = Block>,
+        group: HeadGroup,
+        blocks: impl Iterator<Item = QueryBlock>,
         slot: usize,
         mut arena: Arena<'_>,
     ) {
-        let [staging, row_room, column_room, value_room, room] =
+        let [staging, row_buffer, column_buffer, value_buffer, buffer] =
             pieces(self.dtype, self.longest, self.heads.layout.size).map(|words| arena.take(words));
         let mut packer = Packer::new(self.simd, self.dtype, staging);
         let [keys, values] = self.heads.keys_and_values(self.heads.qkv, group);
-        let rows = Rows::copy(self.simd, keys, row_room);
+        let rows = HeadRows::copy(self.simd, keys, row_buffer);
         let keys = Keys {
             rows,
-            columns: Columns::pack(&mut packer, rows.view(), column_room),
-            values: Rows::copy(self.simd, values, value_room),
+            columns: HeadColumns::pack(&mut packer, rows.view(), column_buffer),
+            values: HeadRows::copy(self.simd, values, value_buffer),
             sums: self.sums(slot, &(0..keys.rows())),
         };
         keys.sums.into_iter().for_each(View::clear);
         let mut blocks = blocks.peekable();
         while let Some(block) = blocks.next() {
             let next = blocks.peek().map(|next| self.inputs(next));
-            self.block(&block, &keys, next, &mut packer, Arena(room));
+            self.block(&block, &keys, next, &mut packer, Arena(buffer));
         }
     }
 
     /// Adds up the slots and writes `dK` and `dV` of some keys.
-    fn finish(&self, group: Group, keys: Range<usize>, slots: Range<usize>) {
+    fn finish(&self, group: HeadGroup, keys: Range<usize>, slots: Range<usize>) {
         let gradients = self.heads.keys_and_values(self.d_qkv, group);
         for (half, total) in self.sums(slots.start, &keys).into_iter().enumerate() {
             for slot in slots.clone().skip(1) {
@@ -179,8 +183,9 @@ impl<'a> Backward<'a> {
     }
 
     /// A block's queries, and the gradient of its output.
-    fn inputs(&self, block: &Block) -> [View<'a>; 2] {
-        let (heads, col) = (&self.heads, block.head * self.heads.layout.size);
+    fn inputs(&self, block: &QueryBlock) -> [View<'a>; 2] {
+        let heads = &self.heads;
+        let col = block.head * self.heads.layout.size;
         let d_out = heads.channels(self.d_out, block.group.span, &block.queries, col);
         [heads.queries(heads.qkv, block), d_out]
     }
@@ -188,23 +193,26 @@ impl<'a> Backward<'a> {
     /// Writes `dQ` for a block and adds its part of `dK` and `dV`, while the `next` inputs arrive.
     fn block(
         &self,
-        block: &Block,
+        block: &QueryBlock,
         keys: &Keys<'_>,
         next: Option<[View<'_>; 2]>,
         packer: &mut Packer<'_>,
         mut arena: Arena<'_>,
     ) {
-        let (simd, heads, count) = (self.simd, &self.heads, block.queries.len());
-        let (size, [dk, dv]) = (heads.layout.size, keys.sums);
-        let [query_room, score_room, weights, d_scores, dq] =
+        let simd = self.simd;
+        let heads = &self.heads;
+        let count = block.queries.len();
+        let size = heads.layout.size;
+        let [dk, dv] = keys.sums;
+        let [query_buffer, score_buffer, weights, d_scores, dq] =
             block_pieces(self.dtype, self.longest, size).map(|words| arena.take(words));
         let dq = View::padded(dq, count, size.next_multiple_of(LINE), F32);
 
-        let mut room = Arena(query_room);
+        let mut buffer = Arena(query_buffer);
         let [(q, q_across), (d_out, d_out_across)] = self.inputs(block).map(|view| {
             (
-                packer.panel(&Dense(view), &mut room),
-                packer.transposed_panel(&Dense(view), &mut room),
+                packer.panel(&Dense(view), &mut buffer),
+                packer.transposed_panel(&Dense(view), &mut buffer),
             )
         });
         let mut log_sums = [0.0; QUERIES];
@@ -212,7 +220,8 @@ impl<'a> Backward<'a> {
             *log_sum = heads.log_sums.values(block.group.span.start as usize + query)[block.head];
         }
 
-        let (scoring, to) = (heads.scoring(block), heads.queries(self.d_qkv, block));
+        let scoring = heads.scoring(block);
+        let to = heads.queries(self.d_qkv, block);
         let mut wanted = next.into_iter().flatten().chain([to]);
         let mut means = [0.0; QUERIES];
         for at in scoring.key_blocks() {
@@ -220,7 +229,7 @@ impl<'a> Backward<'a> {
             wanted.next().inspect(|view| view.prefetch());
             simd.multiply(keys.rows.of(&at), q_across, score_block(p, count), false);
             simd.multiply(keys.values.of(&at), d_out_across, score_block(dp, count), false);
-            weigh(simd, &scoring, at.start, p, dp, &log_sums, &mut means);
+            softmax_weights(simd, &scoring, at.start, p, dp, &log_sums, &mut means);
             let p = Dense(score_block(p, count).slice_cols(0..count));
             wanted.next().inspect(|view| view.prefetch());
             simd.multiply(packer.left(&p), d_out, dv.slice_rows(at), true);
@@ -231,26 +240,26 @@ impl<'a> Backward<'a> {
             score_gradients(simd, scoring.scale, p, ds, &means);
             let ds = Dense(score_block(ds, count).slice_cols(0..count));
             simd.multiply(packer.left(&ds), q, dk.slice_rows(at.clone()), true);
-            let ds = packer.panel(&ds, &mut Arena(score_room));
+            let ds = packer.panel(&ds, &mut Arena(score_buffer));
             simd.multiply(ds.transposed(count), keys.columns.of(&at), dq, index > 0);
         }
         simd.convert(dq.slice_cols(0..size), to);
     }
 }
 
-fn rows_of<'s>(scores: &'s mut [f32], keys: &Range<usize>) -> &'s mut [Lanes] {
+fn rows_of<'s>(scores: &'s mut [f32], keys: &Range<usize>) -> &'s mut [QueryLanes] {
     &mut scores.as_chunks_mut().0[keys.clone()]
 }
 
 vectorized! {
     /// Turns `k · q` into the weights, and adds `v · d_out` under those weights to `means`.
-    fn weigh(
+    fn softmax_weights(
         scoring: &Scoring,
         first_key: usize,
-        weights: &mut [Lanes],
-        gradients: &[Lanes],
-        log_sums: &Lanes,
-        means: &mut Lanes,
+        weights: &mut [QueryLanes],
+        gradients: &[QueryLanes],
+        log_sums: &QueryLanes,
+        means: &mut QueryLanes,
     ) {
         for (index, (weights, gradients)) in weights.iter_mut().zip(gradients).enumerate() {
             scoring.apply(first_key + index, weights);
@@ -260,11 +269,9 @@ vectorized! {
             }
         }
     }
-}
 
-vectorized! {
     /// Turns `v · d_out` into the gradient of `k · q`.
-    fn score_gradients(scale: f32, weights: &[Lanes], gradients: &mut [Lanes], means: &Lanes) {
+    fn score_gradients(scale: f32, weights: &[QueryLanes], gradients: &mut [QueryLanes], means: &QueryLanes) {
         for (weights, gradients) in weights.iter().zip(gradients) {
             for lane in 0..QUERIES {
                 gradients[lane] = weights[lane] * ((gradients[lane] - means[lane]) * scale);
@@ -278,7 +285,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn groups_are_shared_out_only_where_threads_would_wait() {
+    fn groups_are_split_only_where_threads_would_wait() {
         assert!(leaves_idle(&[9, 9, 9], 2));
         assert!(!leaves_idle(&[9, 9], 2));
         assert!(!leaves_idle(&[9, 9, 9, 3, 3, 3], 2));

@@ -2,22 +2,23 @@
 
 use anyhow::Result;
 
-use super::keys::{Columns, Rows};
+use super::keys::{HeadColumns, HeadRows};
 use super::{
-    Block, Heads, KEYS, Lanes, QUERIES, Scoring, head_panel_words, score_block, staging_words,
+    Heads, KEYS, QUERIES, QueryBlock, QueryLanes, Scoring, head_panel_words, score_block,
+    staging_words,
 };
 use crate::backend::DType::{self, F32};
-use crate::backend::cpu::Engine;
-use crate::backend::cpu::memory::Memory;
-use crate::backend::cpu::pack::{Packer, Source::Dense, panel_words};
+use crate::backend::cpu::pack::{Packable::Dense, Packer, panel_words};
 use crate::backend::cpu::simd::math::{exp, larger};
 use crate::backend::cpu::simd::{Simd, vectorized};
 use crate::backend::cpu::view::{Arena, LINE, View};
+use crate::backend::cpu::{CpuEngine, Memory};
 use crate::backend::op::Attention;
 
-/// Staging, a group's keys and values, and the room for a block.
+/// Staging, a group's keys and values, and the buffers of a block.
 pub fn pieces(dtype: DType, longest: usize, size: usize) -> [usize; 4] {
-    let (keys, values) = (Rows::words(dtype, longest, size), Columns::words(dtype, longest, size));
+    let (keys, values) =
+        (HeadRows::words(dtype, longest, size), HeadColumns::words(dtype, longest, size));
     [staging_words(dtype, size), keys, values, Arena::words(&block_pieces(dtype, size))]
 }
 
@@ -28,53 +29,58 @@ fn block_pieces(dtype: DType, size: usize) -> [usize; 4] {
 }
 
 pub fn forward(
-    engine: &mut Engine,
+    engine: &mut CpuEngine,
     memory: &Memory,
     attention: Attention<'_>,
     cached: usize,
 ) -> Result<()> {
-    let (simd, heads) = (engine.simd, &Heads::new(memory, attention));
+    let simd = engine.simd;
+    let heads = &Heads::new(memory, attention);
     let dtype = simd.operand_type(attention.qkv.dtype);
-    let blocks: Vec<Block> = heads.groups().flat_map(|group| heads.blocks(group, cached)).collect();
+    let blocks: Vec<QueryBlock> =
+        heads.groups().flat_map(|group| heads.blocks(group, cached)).collect();
     let pieces = pieces(dtype, heads.longest(), heads.layout.size);
-    engine.team.run(blocks.len(), Arena::words(&pieces), &|mut arena, tasks| {
-        let [staging, key_room, value_room, room] = pieces.map(|words| arena.take(words));
+    engine.workers.run(blocks.len(), Arena::words(&pieces), &|mut arena, tasks| {
+        let [staging, key_buffer, value_buffer, buffer] = pieces.map(|words| arena.take(words));
         let mut packer = Packer::new(simd, dtype, staging);
         let mut tasks = tasks.peekable();
         while let Some(group) = tasks.peek().map(|&task| blocks[task].group) {
             let [keys, values] = heads.keys_and_values(heads.qkv, group);
-            let keys = Rows::copy(simd, keys, key_room);
-            let values = Columns::pack(&mut packer, values, value_room);
-            let pass = Forward { simd, heads, cached, keys, values };
+            let keys = HeadRows::copy(simd, keys, key_buffer);
+            let values = HeadColumns::pack(&mut packer, values, value_buffer);
+            let pass = ForwardPass { simd, heads, cached, keys, values };
             while let Some(task) = tasks.next_if(|&task| blocks[task].group == group) {
                 blocks.get(task + 1).inspect(|next| heads.queries(heads.qkv, next).prefetch());
-                pass.attend(&blocks[task], &mut packer, Arena(room));
+                pass.attend(&blocks[task], &mut packer, Arena(buffer));
             }
         }
     })
 }
 
 /// What the blocks of one group share.
-struct Forward<'a> {
+struct ForwardPass<'a> {
     simd: Simd,
     heads: &'a Heads<'a>,
     cached: usize,
-    keys: Rows<'a>,
-    values: Columns<'a>,
+    keys: HeadRows<'a>,
+    values: HeadColumns<'a>,
 }
 
-impl Forward<'_> {
-    fn attend(&self, block: &Block, packer: &mut Packer<'_>, mut arena: Arena<'_>) {
+impl ForwardPass<'_> {
+    fn attend(&self, block: &QueryBlock, packer: &mut Packer<'_>, mut arena: Arena<'_>) {
         let &Self { simd, heads, cached, .. } = self;
-        let (span, head, size) = (block.group.span, block.head, heads.layout.size);
+        let span = block.group.span;
+        let head = block.head;
+        let size = heads.layout.size;
         let rows = block.queries.start - cached..block.queries.end - cached;
-        let (count, to) = (rows.len(), heads.channels(heads.out, span, &rows, head * size));
-        let [query_room, weight_room, scores, out] =
+        let count = rows.len();
+        let to = heads.channels(heads.out, span, &rows, head * size);
+        let [query_buffer, weight_buffer, scores, out] =
             block_pieces(simd.operand_type(to.dtype()), size).map(|words| arena.take(words));
         let out = View::padded(out, count, size.next_multiple_of(LINE), F32);
         let q = Dense(heads.queries(heads.qkv, block));
-        let (q, scoring) =
-            (packer.transposed_panel(&q, &mut Arena(query_room)), heads.scoring(block));
+        let q = packer.transposed_panel(&q, &mut Arena(query_buffer));
+        let scoring = heads.scoring(block);
 
         // A finite start keeps a query that has seen no key yet from becoming NaN.
         let (mut maxima, mut sums) = ([f32::MIN; QUERIES], [0.0; QUERIES]);
@@ -87,7 +93,7 @@ impl Forward<'_> {
                 _ => scale_rows(simd, out, &factors),
             }
             let weights = score_block(rows, count).slice_cols(0..count);
-            let weights = packer.panel(&Dense(weights), &mut Arena(weight_room));
+            let weights = packer.panel(&Dense(weights), &mut Arena(weight_buffer));
             simd.multiply(weights.transposed(count), self.values.of(&keys), out, index > 0);
         }
 
@@ -107,10 +113,10 @@ vectorized! {
     fn softmax_step(
         scoring: &Scoring,
         first_key: usize,
-        rows: &mut [Lanes],
-        maxima: &mut Lanes,
-        sums: &mut Lanes,
-    ) -> Lanes {
+        rows: &mut [QueryLanes],
+        maxima: &mut QueryLanes,
+        sums: &mut QueryLanes,
+    ) -> QueryLanes {
         let mut factors = *maxima;
         for (index, row) in rows.iter_mut().enumerate() {
             scoring.apply(first_key + index, row);
@@ -130,10 +136,8 @@ vectorized! {
         }
         factors
     }
-}
 
-vectorized! {
-    fn scale_rows(rows: View<'_>, factors: &Lanes) {
+    fn scale_rows(rows: View<'_>, factors: &QueryLanes) {
         for (row, &factor) in (0..rows.rows()).zip(factors) {
             rows.update(row, |row: &mut [f32]| row.iter_mut().for_each(|value| *value *= factor));
         }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::backend::DType;
-use crate::backend::cpu::pack::{Packer, Source::Dense, panel_words, steps};
+use crate::backend::cpu::pack::{Packable::Dense, Packer, panel_words, steps};
 use crate::backend::cpu::simd::{Left, Panel, Simd};
 use crate::backend::cpu::view::{Arena, View, run, runs};
 
@@ -15,15 +15,15 @@ const RUN: usize = 16;
 
 /// To be multiplied along the channels.
 #[derive(Clone, Copy)]
-pub struct Rows<'a>(View<'a>);
+pub struct HeadRows<'a>(View<'a>);
 
-impl<'a> Rows<'a> {
+impl<'a> HeadRows<'a> {
     pub fn words(dtype: DType, longest: usize, size: usize) -> usize {
         View::padded_words(longest, size, dtype)
     }
 
-    pub fn copy(simd: Simd, from: View<'_>, room: &'a mut [f32]) -> Self {
-        let to = View::padded(room, from.rows(), from.cols(), simd.operand_type(from.dtype()));
+    pub fn copy(simd: Simd, from: View<'_>, buffer: &'a mut [f32]) -> Self {
+        let to = View::padded(buffer, from.rows(), from.cols(), simd.operand_type(from.dtype()));
         for (index, rows) in runs(from.rows(), RUN).enumerate() {
             from.slice_rows(run(from.rows(), RUN, index + 1)).prefetch();
             simd.convert(from.slice_rows(rows.clone()), to.slice_rows(rows));
@@ -42,15 +42,15 @@ impl<'a> Rows<'a> {
 
 /// To be summed over the positions.
 #[derive(Clone, Copy)]
-pub struct Columns<'a>(Panel<'a>);
+pub struct HeadColumns<'a>(Panel<'a>);
 
-impl<'a> Columns<'a> {
+impl<'a> HeadColumns<'a> {
     pub fn words(dtype: DType, longest: usize, size: usize) -> usize {
         panel_words(longest, size, dtype)
     }
 
-    pub fn pack(packer: &mut Packer<'_>, from: View<'_>, room: &'a mut [f32]) -> Self {
-        Self(packer.panel(&Dense(from), &mut Arena(room)))
+    pub fn pack(packer: &mut Packer<'_>, from: View<'_>, buffer: &'a mut [f32]) -> Self {
+        Self(packer.panel(&Dense(from), &mut Arena(buffer)))
     }
 
     /// `keys` starts at an even position.

@@ -24,7 +24,7 @@ const QUERIES: usize = PANEL;
 const KEYS: usize = 96;
 
 /// One value for each query of a block.
-type Lanes = [f32; QUERIES];
+type QueryLanes = [f32; QUERIES];
 
 pub fn needs(dtype: DType, threads: usize, longest: usize, size: usize) -> Needs {
     let arena = Arena::words(&backward::pieces(dtype, longest, size))
@@ -36,13 +36,13 @@ fn staging_words(dtype: DType, size: usize) -> usize {
     Packer::words(KEYS, size.max(QUERIES), dtype)
 }
 
-/// The room for a block of one head's queries, packed either way.
+/// The words for a block of one head's queries, packed either way.
 fn head_panel_words(dtype: DType, size: usize) -> usize {
     panel_words(size, QUERIES, dtype).max(panel_words(QUERIES, size, dtype))
 }
 
 /// Rows of scores, as far across as the kernel writes for this many queries.
-fn score_block(rows: &mut [Lanes], queries: usize) -> View<'_> {
+fn score_block(rows: &mut [QueryLanes], queries: usize) -> View<'_> {
     let keys = rows.len();
     View::padded(rows.as_flattened_mut(), keys, QUERIES, F32)
         .slice_cols(0..queries.next_multiple_of(LINE))
@@ -50,15 +50,15 @@ fn score_block(rows: &mut [Lanes], queries: usize) -> View<'_> {
 
 /// The queries that read one key head of one span.
 #[derive(Clone, Copy, PartialEq)]
-struct Group {
+struct HeadGroup {
     span: Span,
     kv_head: usize,
 }
 
 /// The queries of one head that are scored together.
 #[derive(Clone)]
-struct Block {
-    group: Group,
+struct QueryBlock {
+    group: HeadGroup,
     head: usize,
     queries: Range<usize>,
 }
@@ -91,18 +91,20 @@ impl<'a> Heads<'a> {
         self.spans.iter().map(|span| span.len as usize).max().unwrap_or(0)
     }
 
-    fn groups(&self) -> impl Iterator<Item = Group> {
-        let of_span = |&span| (0..self.layout.kv_heads).map(move |kv_head| Group { span, kv_head });
+    fn groups(&self) -> impl Iterator<Item = HeadGroup> {
+        let of_span =
+            |&span| (0..self.layout.kv_heads).map(move |kv_head| HeadGroup { span, kv_head });
         self.spans.iter().flat_map(of_span)
     }
 
     /// The blocks of a group's queries from position `first` on, the last first. The short block is
     /// then the one that sees the fewest keys.
-    fn blocks(&self, group: Group, first: usize) -> impl Iterator<Item = Block> + use<> {
-        let (per_key, end) = (self.layout.heads / self.layout.kv_heads, group.span.len as usize);
+    fn blocks(&self, group: HeadGroup, first: usize) -> impl Iterator<Item = QueryBlock> + use<> {
+        let per_key = self.layout.heads / self.layout.kv_heads;
+        let end = group.span.len as usize;
         let heads = group.kv_head * per_key..(group.kv_head + 1) * per_key;
         runs(end - first, QUERIES).flat_map(move |back| {
-            heads.clone().map(move |head| Block {
+            heads.clone().map(move |head| QueryBlock {
                 group,
                 head,
                 queries: end - back.end..end - back.start,
@@ -117,17 +119,21 @@ impl<'a> Heads<'a> {
     }
 
     /// A block's part of a matrix that is shaped like `qkv`.
-    fn queries<'v>(&self, of: View<'v>, block: &Block) -> View<'v> {
+    fn queries<'v>(&self, of: View<'v>, block: &QueryBlock) -> View<'v> {
         self.channels(of, block.group.span, &block.queries, self.layout.query_col(block.head))
     }
 
     /// A group's parts of a matrix that is shaped like `qkv`.
-    fn keys_and_values<'v>(&self, of: View<'v>, Group { span, kv_head }: Group) -> [View<'v>; 2] {
+    fn keys_and_values<'v>(
+        &self,
+        of: View<'v>,
+        HeadGroup { span, kv_head }: HeadGroup,
+    ) -> [View<'v>; 2] {
         [self.layout.key_col(kv_head), self.layout.value_col(kv_head)]
             .map(|col| self.channels(of, span, &(0..span.len as usize), col))
     }
 
-    fn scoring(&self, block: &Block) -> Scoring {
+    fn scoring(&self, block: &QueryBlock) -> Scoring {
         Scoring {
             scale: (self.layout.size as f32).sqrt().recip(),
             slope: self.slopes.map_or(0.0, |slopes| slopes[block.head]),
@@ -164,7 +170,7 @@ impl Scoring {
 
     /// Turns one key's dot products into scores: -∞ where the key is hidden.
     #[inline(always)]
-    fn apply(&self, key: usize, row: &mut Lanes) {
+    fn apply(&self, key: usize, row: &mut QueryLanes) {
         let (start, end) = (self.queries.start, self.queries.end);
         let seen_by = if key < self.prefix { start..end } else { key..key + self.window };
         if self.slope == 0.0 && seen_by.start <= start && end <= seen_by.end {

@@ -4,7 +4,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::{Simd, vectorized};
-use crate::backend::DType::{Bf16, F16, F32};
+use crate::backend::DType::{Bf16, F16, F32, U8, U32};
 #[cfg(target_arch = "x86_64")]
 use crate::backend::cpu::Isa;
 use crate::backend::cpu::view::{View, runs};
@@ -14,24 +14,24 @@ impl Simd {
     #[inline(always)]
     pub fn convert(self, from: View<'_>, to: View<'_>) {
         assert!(from.shape() == to.shape());
-
         match (from.dtype(), to.dtype()) {
             (F32, F32) => copy_words(self, from, to),
             (Bf16, Bf16) | (F16, F16) => copy_halves(from, to),
-            (Bf16, F32) => widen_bf16(self, from, to),
+            (Bf16, F32) => bf16_to_f32(self, from, to),
             // SAFETY: the processor has the instructions, and the shapes and types are as needed.
             #[cfg(target_arch = "x86_64")]
-            (F32, Bf16) if self.0 == Isa::Avx512Bf16 => unsafe { x86::narrow_bf16(from, to) },
-            (F32, Bf16) => narrow_bf16(self, from, to),
+            (F32, Bf16) if self.0 == Isa::Avx512Bf16 => unsafe { x86::f32_to_bf16(from, to) },
+            (F32, Bf16) => f32_to_bf16(self, from, to),
             // SAFETY: the processor has the instructions.
             #[cfg(target_arch = "x86_64")]
-            (F16, F32) if self.0 >= Isa::Avx2 => unsafe { x86::widen_f16(from, to) },
-            (F16, F32) => widen_f16(from, to),
+            (F16, F32) if self.0 >= Isa::Avx2 => unsafe { x86::f16_to_f32(from, to) },
+            (F16, F32) => f16_to_f32(from, to),
             // SAFETY: the processor has the instructions.
             #[cfg(target_arch = "x86_64")]
-            (F32, F16) if self.0 >= Isa::Avx2 => unsafe { x86::narrow_f16(from, to) },
-            (F32, F16) => narrow_f16(from, to),
-            _ => self.convert_through_f32(from, to),
+            (F32, F16) if self.0 >= Isa::Avx2 => unsafe { x86::f32_to_f16(from, to) },
+            (F32, F16) => f32_to_f16(from, to),
+            (Bf16, F16) | (F16, Bf16) => self.convert_through_f32(from, to),
+            (U32 | U8, _) | (_, U32 | U8) => unreachable!("only floats are converted"),
         }
     }
 
@@ -61,13 +61,12 @@ impl Simd {
     }
 
     fn convert_through_f32(self, from: View<'_>, to: View<'_>) {
-        assert!(from.dtype().is_float() && to.dtype().is_float());
-        let mut wide = [0.0; 512];
+        let mut floats = [0.0; 512];
         for row in 0..from.rows() {
-            for cols in runs(from.cols(), wide.len()) {
-                let wide = &mut wide[..cols.len()];
-                self.read(from.block(row..row + 1, cols.clone()), wide);
-                self.write(wide, to.block(row..row + 1, cols));
+            for cols in runs(from.cols(), floats.len()) {
+                let floats = &mut floats[..cols.len()];
+                self.read(from.block(row..row + 1, cols.clone()), floats);
+                self.write(floats, to.block(row..row + 1, cols));
             }
         }
     }
@@ -98,11 +97,11 @@ vectorized! {
     }
 }
 
-fn widen_f16(from: View<'_>, to: View<'_>) {
+fn f16_to_f32(from: View<'_>, to: View<'_>) {
     each_row(from, to, <[f16]>::convert_to_f32_slice);
 }
 
-fn narrow_f16(from: View<'_>, to: View<'_>) {
+fn f32_to_f16(from: View<'_>, to: View<'_>) {
     each_row(from, to, |from, to: &mut [f16]| to.convert_from_f32_slice(from));
 }
 
@@ -115,22 +114,18 @@ pub(super) fn round_to_bf16(value: f32) -> u32 {
 }
 
 vectorized! {
-    fn widen_bf16(from: View<'_>, to: View<'_>) {
+    fn bf16_to_f32(from: View<'_>, to: View<'_>) {
         each_row(from, to, |from: &[u16], to: &mut [u32]| {
             to.iter_mut().zip(from).for_each(|(to, &from)| *to = u32::from(from) << 16);
         });
     }
-}
 
-vectorized! {
-    fn narrow_bf16(from: View<'_>, to: View<'_>) {
+    fn f32_to_bf16(from: View<'_>, to: View<'_>) {
         each_row(from, to, |from: &[f32], to: &mut [u16]| {
             to.iter_mut().zip(from).for_each(|(to, &from)| *to = (round_to_bf16(from) >> 16) as u16);
         });
     }
-}
 
-vectorized! {
     fn add(from: View<'_>, to: View<'_>) {
         for row in 0..to.rows() {
             let from: &[f32] = from.values(row.min(from.rows() - 1));
@@ -139,9 +134,7 @@ vectorized! {
             });
         }
     }
-}
 
-vectorized! {
     fn scale(values: View<'_>, factor: f32) {
         for row in 0..values.rows() {
             values.update(row, |row: &mut [f32]| row.iter_mut().for_each(|value| *value *= factor));
@@ -162,7 +155,7 @@ mod x86 {
     /// # Safety
     /// `from` is float32, and `to` is bf16 of the same shape.
     #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
-    pub unsafe fn narrow_bf16(from: View<'_>, to: View<'_>) {
+    pub unsafe fn f32_to_bf16(from: View<'_>, to: View<'_>) {
         let (rows, cols) = from.shape();
         for row in 0..rows {
             let (from, to) = (from.address(row).cast::<f32>(), to.address(row).cast::<i16>());
@@ -184,7 +177,7 @@ mod x86 {
     }
 
     #[target_feature(enable = "avx2,f16c")]
-    pub fn widen_f16(from: View<'_>, to: View<'_>) {
+    pub fn f16_to_f32(from: View<'_>, to: View<'_>) {
         each_row(from, to, |from: &[f16], to: &mut [f32]| {
             let ((from, from_rest), (to, to_rest)) =
                 (from.as_chunks::<8>(), to.as_chunks_mut::<8>());
@@ -194,7 +187,7 @@ mod x86 {
     }
 
     #[target_feature(enable = "avx2,f16c")]
-    pub fn narrow_f16(from: View<'_>, to: View<'_>) {
+    pub fn f32_to_f16(from: View<'_>, to: View<'_>) {
         each_row(from, to, |from: &[f32], to: &mut [f16]| {
             let ((from, from_rest), (to, to_rest)) =
                 (from.as_chunks::<8>(), to.as_chunks_mut::<8>());

@@ -10,7 +10,7 @@ use crate::backend::{DType, Dropout, mix};
 
 /// A block of a dropout mask. It multiplies by 0 or 1: the gain goes on rank-sized values.
 #[derive(Clone, Copy)]
-pub struct Mask<'a> {
+pub struct DropoutMask<'a> {
     dropout: &'a Dropout,
     threshold: u16,
     row_keys: &'a [u32],
@@ -18,7 +18,7 @@ pub struct Mask<'a> {
     offset: u32,
 }
 
-impl<'a> Mask<'a> {
+impl<'a> DropoutMask<'a> {
     pub fn new(dropout: &'a Dropout, row_keys: &'a [u32]) -> Self {
         Self { dropout, threshold: dropout.threshold(), row_keys, offset: 0 }
     }
@@ -43,12 +43,12 @@ fn hash_input(seed: u32, pair: usize) -> u32 {
 
 impl Simd {
     /// `to = from` with the dropped elements zeroed. `to` has the operand type.
-    pub fn convert_masked(self, from: View<'_>, mask: Mask<'_>, to: View<'_>) {
+    pub fn convert_masked(self, from: View<'_>, mask: DropoutMask<'_>, to: View<'_>) {
         assert_eq!(from.shape(), to.shape());
-        match (from.dtype(), to.dtype()) {
+        match self.0 {
             // SAFETY: the processor has the instructions, and the shapes and types are as needed.
             #[cfg(target_arch = "x86_64")]
-            (DType::Bf16, DType::Bf16) if self.0 >= Isa::Avx512 => unsafe {
+            isa if isa >= Isa::Avx512 && [from.dtype(), to.dtype()] == [DType::Bf16; 2] => unsafe {
                 x86::copy_masked(from, mask, to);
             },
             _ => {
@@ -63,7 +63,7 @@ impl Simd {
     pub fn add_masked(
         self,
         from: View<'_>,
-        mask: Mask<'_>,
+        mask: DropoutMask<'_>,
         addend: Option<View<'_>>,
         to: View<'_>,
     ) {
@@ -83,7 +83,7 @@ impl Simd {
 }
 
 vectorized! {
-    fn zero_dropped(mask: Mask<'_>, values: View<'_>) {
+    fn zero_dropped(mask: DropoutMask<'_>, values: View<'_>) {
         let keep = |bits: u32| if bits & 0xffff >= mask.threshold.into() { 1.0 } else { 0.0 };
         for row in 0..values.rows() {
             let seed = mask.seed(row);
@@ -113,7 +113,7 @@ mod x86 {
     #[inline]
     #[target_feature(enable = "avx512f,avx512bw")]
     fn each_run(
-        mask: Mask<'_>,
+        mask: DropoutMask<'_>,
         (rows, cols): (usize, usize),
         apply: impl Fn(usize, usize, u32, u32),
     ) {
@@ -144,7 +144,7 @@ mod x86 {
     /// # Safety
     /// The views are bf16 and have one shape.
     #[target_feature(enable = "avx512f,avx512bw")]
-    pub unsafe fn copy_masked(from: View<'_>, mask: Mask<'_>, to: View<'_>) {
+    pub unsafe fn copy_masked(from: View<'_>, mask: DropoutMask<'_>, to: View<'_>) {
         // SAFETY: `present` selects only elements of the row.
         each_run(mask, to.shape(), |row, col, present, kept| unsafe {
             let values =
@@ -162,7 +162,7 @@ mod x86 {
     #[target_feature(enable = "avx512f,avx512bw")]
     pub unsafe fn add_masked(
         from: View<'_>,
-        mask: Mask<'_>,
+        mask: DropoutMask<'_>,
         addend: Option<View<'_>>,
         to: View<'_>,
     ) {
@@ -173,7 +173,8 @@ mod x86 {
                 // SAFETY: `present` selects only elements of the row.
                 unsafe {
                     let load = |view| _mm512_maskz_loadu_ps(present, at(view));
-                    let (sum, term) = (addend.map_or(_mm512_setzero_ps(), load), load(from));
+                    let sum = addend.map_or(_mm512_setzero_ps(), load);
+                    let term = load(from);
                     _mm512_mask_storeu_ps(
                         at(to),
                         present,

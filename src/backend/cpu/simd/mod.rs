@@ -9,8 +9,8 @@ mod tile;
 
 use anyhow::{Result, ensure};
 
-pub use dropout::Mask;
-pub use nf4::Quantized;
+pub use dropout::DropoutMask;
+pub use nf4::Nf4View;
 pub use tile::{FETCH_ROWS, Left, Panel};
 
 use super::Isa;
@@ -41,12 +41,12 @@ impl Simd {
     }
 }
 
-/// Compiles a function of plain loops once for each instruction set. It gains a first parameter,
+/// Compiles functions of plain loops once for each instruction set. Each gains a first parameter,
 /// the [`Simd`], and a constant `FUSED` that says whether multiply-add is one instruction. What it
 /// calls must be `#[inline(always)]` to be vectorised with it.
 macro_rules! vectorized {
-    ($(#[$doc:meta])* $vis:vis fn $name:ident($($arg:ident: $type:ty),* $(,)?) $(-> $result:ty)?
-        $body:block) => {
+    ($($(#[$doc:meta])* $vis:vis fn $name:ident($($arg:ident: $type:ty),* $(,)?) $(-> $result:ty)?
+        $body:block)+) => {$(
         $(#[$doc])*
         #[inline(always)]
         $vis fn $name(simd: $crate::backend::cpu::simd::Simd, $($arg: $type),*) $(-> $result)? {
@@ -82,7 +82,7 @@ macro_rules! vectorized {
                 _ => portable($($arg),*),
             }
         }
-    };
+    )+};
 }
 pub(super) use vectorized;
 

@@ -7,10 +7,9 @@ use half::f16;
 use super::Simd;
 use super::convert::round_to_bf16;
 use crate::backend::DType;
-#[cfg(target_arch = "x86_64")]
-use crate::backend::cpu::Isa;
-use crate::backend::cpu::memory::Memory;
 use crate::backend::cpu::view::{View, prefetch};
+#[cfg(target_arch = "x86_64")]
+use crate::backend::cpu::{Isa, Memory};
 use crate::backend::nf4::{BLOCK, GROUP, LEVELS, Nf4Weight, Scales};
 
 /// How many rows ahead the codes are fetched. A block of columns takes too little from each row
@@ -25,7 +24,7 @@ enum BlockScales<'a> {
 
 /// A block of a quantised matrix.
 #[derive(Clone, Copy)]
-pub struct Quantized<'a> {
+pub struct Nf4View<'a> {
     codes: &'a [u8],
     scales: BlockScales<'a>,
     /// The type that the values are rounded to.
@@ -36,7 +35,7 @@ pub struct Quantized<'a> {
     pub shape: (usize, usize),
 }
 
-impl<'a> Quantized<'a> {
+impl<'a> Nf4View<'a> {
     pub fn new(memory: &'a Memory, weight: Nf4Weight, rounding: DType) -> Self {
         let scales = match weight.scales {
             Scales::Plain(scales) => BlockScales::Plain(memory.view(scales).elements()),
@@ -47,7 +46,8 @@ impl<'a> Quantized<'a> {
                 offset,
             },
         };
-        let (codes, shape) = (memory.view(weight.codes).elements(), (weight.rows, weight.cols));
+        let codes = memory.view(weight.codes).elements();
+        let shape = (weight.rows, weight.cols);
         Self { codes, scales, rounding, first: 0, stride: weight.cols, shape }
     }
 
@@ -135,27 +135,27 @@ fn round(value: f32, dtype: DType) -> f32 {
     match dtype {
         DType::Bf16 => f32::from_bits(round_to_bf16(value)),
         DType::F16 => f16::from_f32(value).to_f32(),
-        _ => value,
+        DType::F32 | DType::U32 | DType::U8 => value,
     }
 }
 
 impl Simd {
     /// `to` has the operand type.
-    pub fn dequantize(self, from: &Quantized<'_>, to: View<'_>) {
+    pub fn dequantize(self, from: &Nf4View<'_>, to: View<'_>) {
         assert_eq!(from.shape, to.shape());
-        match (self.0, to.dtype()) {
+        match self.0 {
             // SAFETY: the processor has the instructions.
             #[cfg(target_arch = "x86_64")]
-            (Isa::Avx512Bf16, DType::Bf16) => unsafe { x86::to_bf16(from, to) },
+            Isa::Avx512Bf16 if to.dtype() == DType::Bf16 => unsafe { x86::to_bf16(from, to) },
             // SAFETY: the processor has the instructions.
             #[cfg(target_arch = "x86_64")]
-            (isa, _) if isa >= Isa::Avx2 => unsafe { x86::to_f32(from, to) },
+            isa if isa >= Isa::Avx2 => unsafe { x86::to_f32(from, to) },
             _ => to_f32(from, to),
         }
     }
 
     /// [`Simd::dequantize`] to bf16 and [`Simd::interleave`] in one, for a source one block wide.
-    pub fn dequantize_pairs(self, from: &Quantized<'_>, to: View<'_>) {
+    pub fn dequantize_pairs(self, from: &Nf4View<'_>, to: View<'_>) {
         assert!(from.is_one_block_wide() && to.shape() == (from.shape.0.div_ceil(2), BLOCK));
         match self.0 {
             // SAFETY: the processor has the instructions.
@@ -166,7 +166,7 @@ impl Simd {
     }
 }
 
-fn to_f32(from: &Quantized<'_>, to: View<'_>) {
+fn to_f32(from: &Nf4View<'_>, to: View<'_>) {
     let expand = |codes: &[u8; BLOCK / 2], scale: f32, to: &mut [f32; BLOCK]| {
         let table = LEVELS.map(|level| round(level * scale, from.rounding));
         for (to, &code) in to.as_chunks_mut().0.iter_mut().zip(codes) {
@@ -187,7 +187,7 @@ mod x86 {
     use super::*;
 
     #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
-    pub fn to_bf16(from: &Quantized<'_>, to: View<'_>) {
+    pub fn to_bf16(from: &Nf4View<'_>, to: View<'_>) {
         // SAFETY: both types are 512 plain bits.
         let levels = unsafe { transmute::<[f32; 16], __m512>(LEVELS) };
         let expand = |codes: &[u8; BLOCK / 2], scale: f32, to: &mut [bf16; BLOCK]| {
@@ -210,7 +210,7 @@ mod x86 {
     }
 
     #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
-    pub fn to_pairs(from: &Quantized<'_>, to: View<'_>) {
+    pub fn to_pairs(from: &Nf4View<'_>, to: View<'_>) {
         // SAFETY: both types are 512 plain bits.
         let levels = unsafe { transmute::<[f32; 16], __m512>(LEVELS) };
         // The byte of codes that each column needs, in both halves of its word, and its shift.
@@ -249,13 +249,13 @@ mod x86 {
     }
 
     #[target_feature(enable = "avx2,f16c")]
-    pub fn to_f32(from: &Quantized<'_>, to: View<'_>) {
+    pub fn to_f32(from: &Nf4View<'_>, to: View<'_>) {
         let table = |levels: __m256, scale: f32| {
             let values = _mm256_mul_ps(levels, _mm256_set1_ps(scale));
             match from.rounding {
                 DType::Bf16 => cast(cast::<_, [f32; 8]>(values).map(round_to_bf16)),
                 DType::F16 => _mm256_cvtph_ps(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values)),
-                _ => values,
+                DType::F32 | DType::U32 | DType::U8 => values,
             }
         };
         let expand = |codes: &[u8; BLOCK / 2], scale: f32, to: &mut [f32; BLOCK]| {

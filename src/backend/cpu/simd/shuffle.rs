@@ -164,19 +164,19 @@ mod x86 {
     #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
     pub unsafe fn interleave(from: View<'_>, to: View<'_>) {
         let (rows, cols) = from.shape();
-        let is_wide = from.dtype() == DType::F32;
+        let is_f32 = from.dtype() == DType::F32;
         // Where each pair's halves are: in one rounded vector, or in two loaded ones.
         let first = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-        let second = _mm512_add_epi32(first, _mm512_set1_epi32(if is_wide { 16 } else { 32 }));
+        let second = _mm512_add_epi32(first, _mm512_set1_epi32(if is_f32 { 16 } else { 32 }));
         let low = _mm512_or_si512(first, _mm512_slli_epi32::<16>(second));
         let high = _mm512_add_epi16(low, _mm512_set1_epi16(16));
         let pair_up = |pair: usize, col: usize, even_lanes: u32, odd_lanes: u32| {
-            let at = |row| from.address(row).wrapping_add(col * if is_wide { 4 } else { 2 });
+            let at = |row| from.address(row).wrapping_add(col * if is_f32 { 4 } else { 2 });
             // SAFETY: the lanes select only elements of `from`, and `to` has a whole vector wherever
             // a column of `from` falls.
             unsafe {
                 let to = to.address(pair).cast::<u32>().add(col).cast::<__m512i>();
-                if is_wide {
+                if is_f32 {
                     let even = _mm512_maskz_loadu_ps(even_lanes as u16, at(2 * pair).cast());
                     let odd = _mm512_maskz_loadu_ps(odd_lanes as u16, at(2 * pair + 1).cast());
                     let both = transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(odd, even));
@@ -190,7 +190,7 @@ mod x86 {
                 }
             }
         };
-        for col in (0..cols).step_by(if is_wide { LINE } else { 2 * LINE }) {
+        for col in (0..cols).step_by(if is_f32 { LINE } else { 2 * LINE }) {
             let lanes = first_lanes(cols - col);
             (0..rows / 2).for_each(|pair| pair_up(pair, col, lanes, lanes));
             if rows % 2 == 1 {

@@ -33,7 +33,9 @@ impl<'a> Panel<'a> {
     #[inline(always)]
     pub fn transposed(self, rows: usize) -> Left<'a> {
         let words = self.words.slice_cols(0..rows);
-        let (start, steps, step_pitch) = (words.address(0), words.rows(), words.pitch());
+        let start = words.address(0);
+        let steps = words.rows();
+        let step_pitch = words.pitch();
         Left { start, rows, steps, pitch: 4, step_pitch, dtype: self.dtype, memory: PhantomData }
     }
 
@@ -72,7 +74,9 @@ impl<'a> Left<'a> {
     /// The rows of a view, which must be made of whole words.
     #[inline(always)]
     pub fn new(view: View<'a>) -> Self {
-        let (dtype, start, pitch) = (view.dtype(), view.address(0), view.pitch());
+        let dtype = view.dtype();
+        let start = view.address(0);
+        let pitch = view.pitch();
         let bytes = view.cols() * dtype.bytes();
         assert!(bytes.is_multiple_of(4));
         let (rows, steps) = (view.rows(), bytes / 4);
@@ -107,39 +111,42 @@ impl Simd {
             assert!(right.words.dtype() == DType::F32 && left.steps > 0);
             assert!(right.words.shape() == (left.steps, output.cols()));
         }
-        let (operands, (rows, cols)) = (Operands { terms, addend, output }, output.shape());
+        let operands = TileOperands { terms, addend, output };
+        let (rows, cols) = output.shape();
         // SAFETY: the processor has the instructions, and the shapes were checked above.
         unsafe {
-            match (self.0, dtype) {
+            match self.0 {
                 #[cfg(target_arch = "x86_64")]
-                (Isa::Avx512Bf16, DType::Bf16) => x86::cover_wide::<x86::Bf16Pairs>(&operands),
+                _ if dtype == DType::Bf16 => x86::cover_wide::<x86::Bf16Pairs>(&operands),
                 #[cfg(target_arch = "x86_64")]
-                (Isa::Avx512 | Isa::Avx512Bf16, _) => x86::cover_wide::<x86::Avx512>(&operands),
+                Isa::Avx512 | Isa::Avx512Bf16 => x86::cover_wide::<x86::Avx512>(&operands),
                 #[cfg(target_arch = "x86_64")]
-                (Isa::Avx2, _) => cover::<x86::Avx2, 2>(&operands, 0..rows, 0..cols),
+                Isa::Avx2 => cover::<x86::Avx2, 2>(&operands, 0..rows, 0..cols),
                 _ => cover::<Portable, 2>(&operands, 0..rows, 0..cols),
             }
         }
     }
 
     /// Repeats the multiply-add of a compute type on registers alone. Returns the FLOPs done.
-    pub fn exercise(self, compute: DType, rounds: usize) -> usize {
+    pub fn peak_loop(self, compute: DType, rounds: usize) -> usize {
+        let dtype = self.operand_type(compute);
         // SAFETY: the processor has the instructions.
-        unsafe {
-            match (self.0, self.operand_type(compute)) {
+        let flops = unsafe {
+            match self.0 {
                 #[cfg(target_arch = "x86_64")]
-                (_, DType::Bf16) => 2 * x86::Bf16Pairs::exercise::<12>(rounds),
+                _ if dtype == DType::Bf16 => x86::Bf16Pairs::peak_loop::<12>(rounds),
                 #[cfg(target_arch = "x86_64")]
-                (Isa::Avx512 | Isa::Avx512Bf16, _) => x86::Avx512::exercise::<12>(rounds),
+                Isa::Avx512 | Isa::Avx512Bf16 => x86::Avx512::peak_loop::<12>(rounds),
                 #[cfg(target_arch = "x86_64")]
-                (Isa::Avx2, _) => x86::Avx2::exercise::<7>(rounds),
-                _ => Portable::exercise::<6>(rounds),
+                Isa::Avx2 => x86::Avx2::peak_loop::<7>(rounds),
+                _ => Portable::peak_loop::<6>(rounds),
             }
-        }
+        };
+        flops * 4 / dtype.bytes()
     }
 }
 
-struct Operands<'a> {
+struct TileOperands<'a> {
     terms: &'a [Factors<'a>],
     addend: Option<View<'a>>,
     output: View<'a>,
@@ -151,7 +158,7 @@ trait Lanes {
     /// The processor has the instructions, and the block lies within the output and is made of whole
     /// tiles.
     unsafe fn tiles<const ROWS: usize, const VECTORS: usize, const FETCH: bool>(
-        operands: &Operands<'_>,
+        operands: &TileOperands<'_>,
         rows: Range<usize>,
         cols: Range<usize>,
     );
@@ -160,7 +167,7 @@ trait Lanes {
     ///
     /// # Safety
     /// The processor has the instructions.
-    unsafe fn exercise<const PAIRS: usize>(rounds: usize) -> usize;
+    unsafe fn peak_loop<const PAIRS: usize>(rounds: usize) -> usize;
 }
 
 /// Repeats a statement for each index below a constant of at most 12. A loop would leave the sums in
@@ -195,18 +202,20 @@ fn fetch<const ROWS: usize>(view: View<'_>, row: usize, cols: Range<usize>) {
 /// bf16 operands the rounding of a vector to that type.
 macro_rules! lanes {
     ($(#[$features:meta])? $name:ident, $vector:ty, $splat:expr, $add:expr, $multiply_add:expr
-        $(, $narrow:expr)?) => {
+        $(, $downcast:expr)?) => {
         pub struct $name;
 
         impl Lanes for $name {
             $(#[$features])?
             #[inline(never)]
             unsafe fn tiles<const ROWS: usize, const VECTORS: usize, const FETCH: bool>(
-                &Operands { terms, addend, output }: &Operands<'_>,
+                &TileOperands { terms, addend, output }: &TileOperands<'_>,
                 rows: Range<usize>,
                 cols: Range<usize>,
             ) {
-                let (mut row, mut col, width) = (rows.start, cols.start, size_of::<$vector>() / 4);
+                let mut row = rows.start;
+                let mut col = cols.start;
+                let width = size_of::<$vector>() / 4;
                 while row < rows.end {
                     // The addend comes last, so that fetching it overlaps with the products.
                     if let Some(addend) = addend {
@@ -249,10 +258,10 @@ macro_rules! lanes {
                                 unrolled!(v < VECTORS => tile[r][v] = $add(tile[r][v], old[v]); 0 1 2 3);
                             });
                         }
-                        match output.dtype() {
-                            $(DType::Bf16 => unrolled!(r < ROWS => unrolled!(v < VECTORS => {
+                        match output.dtype() == DType::Bf16 {
+                            $(true => unrolled!(r < ROWS => unrolled!(v < VECTORS => {
                                 let to = address(output, row + r, col + width * v);
-                                to.cast::<[u16; LINE]>().write_unaligned($narrow(tile[r][v]));
+                                to.cast::<[u16; LINE]>().write_unaligned($downcast(tile[r][v]));
                             }; 0 1 2 3)),)?
                             _ => unrolled!(r < ROWS => {
                                 address(output, row + r, col).cast::<[$vector; VECTORS]>().write_unaligned(tile[r]);
@@ -267,7 +276,7 @@ macro_rules! lanes {
             }
 
             $(#[$features])?
-            unsafe fn exercise<const PAIRS: usize>(rounds: usize) -> usize {
+            unsafe fn peak_loop<const PAIRS: usize>(rounds: usize) -> usize {
                 let [mut a, mut b] = black_box([[$splat(1.1); PAIRS]; 2]);
                 let factor = black_box($splat(1.3e-12));
                 for _ in 0..rounds {
@@ -289,7 +298,7 @@ macro_rules! lanes {
 /// The processor has the instructions, and the block lies within the output and is made of whole tiles
 /// across.
 unsafe fn cover<L: Lanes, const VECTORS: usize>(
-    operands: &Operands<'_>,
+    operands: &TileOperands<'_>,
     rows: Range<usize>,
     cols: Range<usize>,
 ) {
@@ -390,7 +399,7 @@ mod x86 {
     ///
     /// # Safety
     /// The processor has the instructions.
-    pub unsafe fn cover_wide<L: Lanes>(operands: &Operands<'_>) {
+    pub unsafe fn cover_wide<L: Lanes>(operands: &TileOperands<'_>) {
         let (rows, cols) = operands.output.shape();
         let edge = cols / (4 * LINE) * (4 * LINE);
         // SAFETY: each block lies within the output and is made of whole tiles across.

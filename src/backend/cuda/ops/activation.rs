@@ -9,7 +9,7 @@ use crate::backend::op;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct Activation {
+pub struct RawActivation {
     x: RawView,
     y: RawView,
     dy: RawView,
@@ -19,7 +19,7 @@ pub struct Activation {
 }
 
 /// With the bytes of all its operands.
-pub type Operands = (Activation, usize);
+pub type ActivationOperands = (RawActivation, usize);
 
 impl Cuda {
     /// `gradients` are `dy` and `dx`.
@@ -29,11 +29,11 @@ impl Cuda {
         x: Matrix,
         y: Option<Matrix>,
         gradients: Option<(Matrix, Matrix)>,
-    ) -> Result<Operands> {
+    ) -> Result<ActivationOperands> {
         let (dy, dx) = gradients.unzip();
         let [y, dy, dx] = [self.optional(y)?, self.optional(dy)?, self.optional(dx)?];
         let x = self.view(x)?;
-        let operands = Activation {
+        let operands = RawActivation {
             x: x.raw(),
             y: raw_or_absent(y),
             dy: raw_or_absent(dy),

@@ -5,12 +5,13 @@ use anyhow::Result;
 use super::attention::RawHeadLayout;
 use crate::backend::Matrix;
 use crate::backend::cuda::Cuda;
-use crate::backend::cuda::view::{View, address_or_null, bytes_of, raw_or_absent};
+use crate::backend::cuda::view::{GpuView, address_or_null, bytes_of, raw_or_absent};
 use crate::backend::op::{Pairing, Rotary, SumRows};
 
 impl Cuda {
     pub(super) fn zero(&mut self, x: Matrix) -> Result<()> {
-        let (memory, bytes) = (self.memory(x.buffer)?, x.byte_range());
+        let memory = self.memory(x.buffer)?;
+        let bytes = x.byte_range();
         if memory.on_host {
             self.host_bytes(x.buffer, bytes.start, bytes.len())?.fill(0);
             return Ok(());
@@ -19,7 +20,7 @@ impl Cuda {
     }
 
     /// `y = x`, or zero without `x`.
-    pub(in crate::backend::cuda) fn convert(&mut self, x: Option<View>, y: View) -> Result<()> {
+    pub(crate) fn convert(&mut self, x: Option<GpuView>, y: GpuView) -> Result<()> {
         let grid = self.kernel("convert")?.cells(y.rows, y.cols).moving(bytes_of([x, Some(y)]));
         self.launch(grid, &[&raw_or_absent(x), &y.raw(), &y.cols])
     }
@@ -54,13 +55,14 @@ impl Cuda {
     }
 
     pub(super) fn rotary(&mut self, op: Rotary) -> Result<()> {
-        let (pairs, axes) = (op.table.cols / 2, op.positions.cols);
+        let pairs = op.table.cols / 2;
+        let axes = op.positions.cols;
         let groups = (op.layout.heads + op.layout.kv_heads).div_ceil(2) * axes * pairs.div_ceil(4);
-        let turned = op.qkv.rows * (op.layout.heads + op.layout.kv_heads) * axes * 2 * pairs;
+        let rotated = op.qkv.rows * (op.layout.heads + op.layout.kv_heads) * axes * 2 * pairs;
         self.launch(
             self.kernel("rotary")?
                 .cells(op.qkv.rows, groups)
-                .moving(2 * turned * op.qkv.dtype.bytes()),
+                .moving(2 * rotated * op.qkv.dtype.bytes()),
             &[
                 &self.view(op.qkv)?.raw(),
                 &RawHeadLayout::from(op.layout),

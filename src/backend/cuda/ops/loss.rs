@@ -1,40 +1,39 @@
-//! Cross-entropy, a chunk of rows at a time.
+//! Cross-entropy, a chunk of rows at a time, and the gradient of a few logits.
 
 use anyhow::Result;
 
 use crate::backend::DType;
-use crate::backend::cuda::Cuda;
-use crate::backend::cuda::scratch::Carver;
-use crate::backend::cuda::view::{Product, View, address_or_null, bytes_of, raw_or_absent};
-use crate::backend::op::CrossEntropy;
+use crate::backend::cuda::view::{Gemm, GpuView, address_or_null, bytes_of, raw_or_absent};
+use crate::backend::cuda::{Bump, Cuda};
+use crate::backend::op::{CrossEntropy, LogitGradients};
 
 /// Each chunk reads the whole head twice, so chunks should be large. This is about what a 7B
 /// model's projections need of the same buffer anyway.
 const CHUNK_BYTES: usize = 256 << 20;
 
-pub struct Chunk {
-    logits: View,
-    gradient: View,
-    row_scales: View,
+pub struct LogitChunk {
+    logits: GpuView,
+    gradient: GpuView,
+    row_scales: GpuView,
 }
 
-impl Chunk {
-    pub fn new(carver: &mut Carver, tokens: usize, vocabulary: usize, dtype: DType) -> Self {
+impl LogitChunk {
+    pub fn new(bump: &mut Bump, tokens: usize, vocabulary: usize, dtype: DType) -> Self {
         let fitting = CHUNK_BYTES / (vocabulary.max(1) * (4 + dtype.bytes()));
         let rows = (fitting / 128 * 128).clamp(128, 2048).min(tokens);
         Self {
-            logits: carver.matrix(rows, vocabulary, DType::F32),
-            gradient: carver.matrix(rows, vocabulary, dtype),
-            row_scales: carver.floats(rows),
+            logits: bump.matrix(rows, vocabulary, DType::F32),
+            gradient: bump.matrix(rows, vocabulary, dtype),
+            row_scales: bump.floats(rows),
         }
     }
 }
 
-/// The first word and the number of words of each product with the head. cuBLASLt's fast kernels
+/// The first token and the number of tokens of each product with the head. cuBLASLt's fast kernels
 /// need rows of whole 16-byte pieces, so the end of a vocabulary such as 32,001 goes by itself.
 fn pieces(vocabulary: usize) -> impl Iterator<Item = (usize, usize)> {
     let bulk = if vocabulary.is_multiple_of(8) { vocabulary } else { vocabulary / 64 * 64 };
-    [(0, bulk), (bulk, vocabulary - bulk)].into_iter().filter(|&(_, words)| words > 0)
+    [(0, bulk), (bulk, vocabulary - bulk)].into_iter().filter(|&(_, count)| count > 0)
 }
 
 impl Cuda {
@@ -43,22 +42,25 @@ impl Cuda {
         let d_head = self.optional(op.dx.and(op.head.gradient))?;
         let (targets, weights, losses) =
             (self.view(op.targets)?, self.view(op.weights)?, self.view(op.losses)?);
-        let chunk = self.carve(|carver| Chunk::new(carver, x.rows, head.rows, x.dtype))?;
+        let chunk = self.in_scratch(|bump| LogitChunk::new(bump, x.rows, head.rows, x.dtype))?;
         // Scaling each row frees fp16 from the loss scale. It cannot be undone in a sum over rows.
         let row_scales = (x.dtype == DType::F16 && d_head.is_none()).then_some(chunk.row_scales);
         let even_rows = x.rows.div_ceil(x.rows.div_ceil(chunk.logits.rows));
         let step = even_rows.next_multiple_of(128).min(chunk.logits.rows);
         for first in (0..x.rows).step_by(step) {
             let rows = step.min(x.rows - first);
-            let part = |view: View| view.slice_rows(first, rows);
+            let part = |view: GpuView| view.slice_rows(first, rows);
             let [logits, gradient] =
                 [chunk.logits, chunk.gradient].map(|view| view.slice_rows(0, rows));
-            for (word, words) in pieces(head.rows) {
-                let (head, logits) = (head.slice_rows(word, words), logits.slice_cols(word, words));
-                self.multiply(Product::new(part(x), head.t(), logits))?;
+            for (token, count) in pieces(head.rows) {
+                let (head, logits) =
+                    (head.slice_rows(token, count), logits.slice_cols(token, count));
+                self.multiply(Gemm::new(part(x), head.t(), logits))?;
             }
-            let grid =
-                self.kernel("cross_entropy")?.blocks(rows, 1).narrowed(head.rows.div_ceil(16));
+            let grid = self
+                .kernel("cross_entropy")?
+                .blocks(rows, 1)
+                .at_most_threads(head.rows.div_ceil(16));
             self.launch(
                 grid.moving(bytes_of([Some(logits), dx.and(Some(gradient))])),
                 &[
@@ -73,12 +75,12 @@ impl Cuda {
                 ],
             )?;
             let Some(dx) = dx.map(part) else { continue };
-            for (word, words) in pieces(head.rows) {
+            for (token, count) in pieces(head.rows) {
                 let (head, gradient) =
-                    (head.slice_rows(word, words), gradient.slice_cols(word, words));
-                self.multiply(Product::new(gradient, head, dx).plus((word > 0).then_some(dx)))?;
-                if let Some(d_head) = d_head.map(|d_head| d_head.slice_rows(word, words)) {
-                    self.multiply(Product::new(gradient.t(), part(x), d_head).accumulated())?;
+                    (head.slice_rows(token, count), gradient.slice_cols(token, count));
+                self.multiply(Gemm::new(gradient, head, dx).plus((token > 0).then_some(dx)))?;
+                if let Some(d_head) = d_head.map(|d_head| d_head.slice_rows(token, count)) {
+                    self.multiply(Gemm::new(gradient.t(), part(x), d_head).accumulated())?;
                 }
             }
             if let Some(scales) = row_scales {
@@ -87,5 +89,22 @@ impl Cuda {
             }
         }
         Ok(())
+    }
+
+    pub(super) fn logit_gradients(&mut self, op: LogitGradients) -> Result<()> {
+        self.launch(
+            self.kernel("logit_gradients")?.blocks(op.d_logits.rows, op.d_logits.cols),
+            &[
+                &self.view(op.x)?.raw(),
+                &self.view(op.head)?.raw(),
+                &(op.head.rows as u32),
+                &self.view(op.targets)?.address,
+                &self.view(op.weights)?.address,
+                &self.view(op.losses)?.address,
+                &self.view(op.tokens)?.address,
+                &self.view(op.d_logits)?.raw(),
+                &op.x.cols,
+            ],
+        )
     }
 }

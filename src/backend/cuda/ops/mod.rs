@@ -1,17 +1,15 @@
 //! Each operation as kernel launches and matrix products. A `#[repr(C)]` struct here mirrors the
-//! struct of the same name in `kernels/`.
+//! struct of the same name in `kernels/`, which lacks the prefix `Raw`.
 
 mod activation;
 mod attention;
 mod elementwise;
-mod lengths;
 mod linear;
 mod loss;
 mod nf4;
 mod norm;
 mod optimizer;
 mod scale;
-mod tokens;
 
 use anyhow::Result;
 
@@ -20,7 +18,7 @@ pub use linear::expanded_length;
 pub use optimizer::Pager;
 
 use super::Cuda;
-use super::scratch::Carver;
+use super::scratch::Bump;
 use crate::backend::{Extents, Op};
 
 impl Cuda {
@@ -80,17 +78,18 @@ impl Cuda {
     }
 }
 
-/// The most that any one operation carves.
+/// The most scratch memory that any one operation needs.
 pub fn scratch_bytes(extents: &Extents) -> usize {
     let &Extents { dtype, tokens, vocabulary, .. } = extents;
-    let linears = extents.linears.iter().map(|shape| {
-        Carver::measure(|carver| linear::Temporaries::new(carver, shape, tokens, dtype))
-    });
+    let linears = extents
+        .linears
+        .iter()
+        .map(|shape| Bump::measure(|bump| linear::Temporaries::new(bump, shape, tokens, dtype)));
     let others = [
-        Carver::measure(|carver| loss::Chunk::new(carver, tokens, vocabulary, dtype)),
+        Bump::measure(|bump| loss::LogitChunk::new(bump, tokens, vocabulary, dtype)),
         attention::scratch_bytes(extents),
         // No norm has more runs than that of the query heads.
-        Carver::measure(|carver| norm::temporaries(carver, tokens * extents.heads.heads)),
+        Bump::measure(|bump| norm::temporaries(bump, tokens * extents.heads.heads)),
         optimizer::LEAST_SCRATCH_BYTES,
     ];
     linears.chain(others).fold(0, usize::max)

@@ -5,12 +5,12 @@ use anyhow::Result;
 use crate::backend::Matrix;
 use crate::backend::cuda::Cuda;
 use crate::backend::cuda::kernels::{Jobs, MOST_JOBS};
-use crate::backend::cuda::view::{RawView, View};
-use crate::backend::nf4::{LEVELS, Nf4Weight, Scales};
+use crate::backend::cuda::view::{GpuView, RawView};
+use crate::backend::nf4::{LEVELS, Nf4Weight, Scales, upper_bounds};
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-struct Quantized {
+struct RawQuantized {
     codes: u64,
     scales: u64,
     scale_codes: u64,
@@ -21,20 +21,10 @@ struct Quantized {
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 struct Dequantization {
-    weight: Quantized,
+    weight: RawQuantized,
     y: RawView,
     runs: u32,
     runs_per_row: u32,
-}
-
-/// The largest float32 share of a block's maximum that each code stands for.
-fn limits() -> [f32; 16] {
-    std::array::from_fn(|code| {
-        let above = LEVELS.get(code + 1).map_or(f64::INFINITY, |&level| level.into());
-        let midpoint = f64::from(LEVELS[code]).midpoint(above);
-        let rounded = midpoint as f32;
-        if f64::from(rounded) > midpoint { rounded.next_down() } else { rounded }
-    })
 }
 
 impl Cuda {
@@ -42,15 +32,16 @@ impl Cuda {
         let (x, codes, maxima) = (self.view(x)?, self.view(codes)?, self.view(maxima)?);
         self.launch(
             self.kernel("quantize")?.tiles(x.cols, 1),
-            &[&x.raw(), &x.cols, &limits(), &codes.address, &maxima.address],
+            &[&x.raw(), &x.cols, &upper_bounds(), &codes.address, &maxima.address],
         )
     }
 
     /// Writes each weight to its view, as many as can be in one launch.
-    pub(super) fn dequantize(&mut self, weights: &[(Nf4Weight, View)]) -> Result<()> {
+    pub(super) fn dequantize(&mut self, weights: &[(Nf4Weight, GpuView)]) -> Result<()> {
         let mut jobs = Vec::new();
         for &(weight, y) in weights {
-            let (weight, runs) = (self.quantized(weight)?, y.rows * y.cols / 8);
+            let weight = self.quantized(weight)?;
+            let runs = y.rows * y.cols / 8;
             if y.cols.is_multiple_of(8) && weight.codes.is_multiple_of(4) && runs < 1 << 31 {
                 let (runs, runs_per_row) = (runs as u32, y.cols as u32 / 8);
                 jobs.push(Dequantization { weight, y: y.raw(), runs, runs_per_row });
@@ -70,14 +61,14 @@ impl Cuda {
         Ok(())
     }
 
-    fn quantized(&self, weight: Nf4Weight) -> Result<Quantized> {
+    fn quantized(&self, weight: Nf4Weight) -> Result<RawQuantized> {
         let address = |matrix| self.view(matrix).map(|view| view.address);
         let codes = address(weight.codes)?;
         Ok(match weight.scales {
             Scales::Plain(scales) => {
-                Quantized { codes, scales: address(scales)?, ..Default::default() }
+                RawQuantized { codes, scales: address(scales)?, ..Default::default() }
             }
-            Scales::Nested { codes: scale_codes, group_scales, map, offset } => Quantized {
+            Scales::Nested { codes: scale_codes, group_scales, map, offset } => RawQuantized {
                 codes,
                 scales: address(group_scales)?,
                 scale_codes: address(scale_codes)?,

@@ -2,16 +2,14 @@
 
 use anyhow::Result;
 
-use crate::backend::cuda::Cuda;
-use crate::backend::cuda::manifest::{Grid, Kernel};
-use crate::backend::cuda::scratch::Carver;
-use crate::backend::cuda::view::{RawView, View, address_or_null, bytes_of, raw_or_absent};
+use crate::backend::cuda::view::{GpuView, RawView, address_or_null, bytes_of, raw_or_absent};
+use crate::backend::cuda::{Bump, Cuda, Grid, Kernel};
 use crate::backend::op::{self, NormBackward, NormKind, Skip};
 use crate::backend::{DType, Matrix};
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-struct Norm {
+struct RawNorm {
     x: RawView,
     weight: u64,
     bias: u64,
@@ -23,14 +21,15 @@ struct Norm {
     epsilon: f32,
 }
 
-impl Norm {
+impl RawNorm {
     fn grid(&self, kernel: &'static Kernel) -> Grid {
         const WARPS: usize = 8;
-        let (runs, team) = (self.runs as usize, team(self.width as usize, kernel));
+        let runs = self.runs as usize;
+        let group_size = group_size(self.width as usize, kernel);
         if self.warp_per_run == 1 {
-            kernel.blocks(runs.div_ceil(WARPS), 1).narrowed(team * WARPS)
+            kernel.blocks(runs.div_ceil(WARPS), 1).at_most_threads(group_size * WARPS)
         } else {
-            kernel.blocks(runs, 1).narrowed(team)
+            kernel.blocks(runs, 1).at_most_threads(group_size)
         }
     }
 }
@@ -39,40 +38,44 @@ impl Norm {
 const WIDEST_FOR_A_WARP: usize = 512;
 
 /// The threads of `kernel` that share a run.
-pub fn team(width: usize, kernel: &Kernel) -> usize {
+pub fn group_size(width: usize, kernel: &Kernel) -> usize {
     let threads = if width <= WIDEST_FOR_A_WARP { 32 } else { width / 16 };
     threads.next_multiple_of(32).min(kernel.threads)
 }
 
 #[repr(C)]
 #[derive(Default)]
-struct Gradients {
+struct NormGradients {
     dy: RawView,
     dx: RawView,
     skip: i32,
     skip_scale: f32,
 }
 
-/// Narrow columns have their runs shared out among blocks, which leave up to this many sums.
-const SHARED_SUMS: usize = 16_384;
+/// Narrow columns have their runs split among blocks, which leave up to this many sums.
+const SPLIT_SUMS: usize = 16_384;
 
-/// The addresses of each run's statistics, and of the shares of the weight's and the bias's sums.
-pub fn temporaries(carver: &mut Carver, runs: usize) -> (u64, [u64; 2]) {
-    let shares = [(); 2].map(|()| carver.floats(SHARED_SUMS).address);
-    (carver.floats(2 * runs).address, shares)
+/// The addresses of each run's statistics, and of the splits of the weight's and the bias's sums.
+pub fn temporaries(bump: &mut Bump, runs: usize) -> (u64, [u64; 2]) {
+    let splits = [(); 2].map(|()| bump.floats(SPLIT_SUMS).address);
+    (bump.floats(2 * runs).address, splits)
 }
 
 /// `dy` as the operands of a sum of its rows.
-fn rows_of(dy: View) -> (Norm, Gradients) {
-    let rows =
-        Norm { runs: dy.rows as u32, runs_per_row: 1, width: dy.cols as i32, ..Norm::default() };
-    (rows, Gradients { dy: dy.raw(), ..Gradients::default() })
+fn rows_of(dy: GpuView) -> (RawNorm, NormGradients) {
+    let rows = RawNorm {
+        runs: dy.rows as u32,
+        runs_per_row: 1,
+        width: dy.cols as i32,
+        ..RawNorm::default()
+    };
+    (rows, NormGradients { dy: dy.raw(), ..NormGradients::default() })
 }
 
 impl Cuda {
-    fn norm_operands(&self, norm: op::Norm, x: Matrix) -> Result<Norm> {
+    fn norm_operands(&self, norm: op::Norm, x: Matrix) -> Result<RawNorm> {
         let width = norm.weight.value.cols;
-        Ok(Norm {
+        Ok(RawNorm {
             x: self.view(x)?.raw(),
             weight: self.view(norm.weight.value)?.address,
             bias: address_or_null(self.optional(norm.bias.map(|bias| bias.value))?),
@@ -92,7 +95,8 @@ impl Cuda {
         y: Matrix,
         skip: Option<(Matrix, f32)>,
     ) -> Result<()> {
-        let (norm, (skip, skip_scale)) = (self.norm_operands(norm, x)?, skip.unzip());
+        let norm = self.norm_operands(norm, x)?;
+        let (skip, skip_scale) = skip.unzip();
         let (y, skip) = (self.view(y)?, self.optional(skip)?);
         let bytes = bytes_of([Some(self.view(x)?), Some(y), skip]);
         self.launch(
@@ -109,13 +113,13 @@ impl Cuda {
             Skip::Through(scale) => (2, scale),
         };
         let (dy, dx) = (self.view(op.dy)?, self.view(op.dx)?);
-        let gradients = Gradients { dy: dy.raw(), dx: dx.raw(), skip, skip_scale };
+        let gradients = NormGradients { dy: dy.raw(), dx: dx.raw(), skip, skip_scale };
         let d_weight = self.optional(op.norm.weight.gradient)?;
         let d_bias = self.optional(op.norm.bias.and_then(|bias| bias.gradient))?;
         // These come first, because dx may overwrite what they read.
         if d_weight.is_some() || d_bias.is_some() {
             let (statistics, sums) =
-                self.carve(|carver| temporaries(carver, norm.runs as usize))?;
+                self.in_scratch(|bump| temporaries(bump, norm.runs as usize))?;
             let absent = RawView::default();
             let grid = norm.grid(self.kernel("norm_forward")?);
             self.launch(grid, &[&norm, &absent, &absent, &0f32, &statistics])?;
@@ -128,38 +132,38 @@ impl Cuda {
     }
 
     /// Adds the sum of the rows of `dy` to `d_bias`. Overwrites the working memory.
-    pub(super) fn bias_gradient(&mut self, dy: View, d_bias: View) -> Result<()> {
-        let ((rows, gradients), (_, sums)) =
-            (rows_of(dy), self.carve(|carver| temporaries(carver, 0))?);
+    pub(super) fn bias_gradient(&mut self, dy: GpuView, d_bias: GpuView) -> Result<()> {
+        let (rows, gradients) = rows_of(dy);
+        let (_, sums) = self.in_scratch(|bump| temporaries(bump, 0))?;
         self.column_gradients(rows, &gradients, 0, sums, [None, Some(d_bias)])
     }
 
     fn column_gradients(
         &mut self,
-        norm: Norm,
-        gradients: &Gradients,
+        norm: RawNorm,
+        gradients: &NormGradients,
         statistics: u64,
         sums: [u64; 2],
-        outputs: [Option<View>; 2],
+        outputs: [Option<GpuView>; 2],
     ) -> Result<()> {
         let kernel = self.kernel("column_gradients")?;
         let cols = norm.width as usize;
         let blocks = cols.div_ceil(kernel.tile);
-        let grid = |shares| kernel.blocks(blocks, shares);
-        // A share of fewer runs would not be worth a second launch.
-        let shares = (SHARED_SUMS / (blocks * kernel.tile)).min(norm.runs as usize / 64).max(1);
-        let sums = sums.map(|address| View {
+        let grid = |splits| kernel.blocks(blocks, splits);
+        // A split of fewer runs would not be worth a second launch.
+        let splits = (SPLIT_SUMS / (blocks * kernel.tile)).min(norm.runs as usize / 64).max(1);
+        let sums = sums.map(|address| GpuView {
             address,
-            rows: shares,
+            rows: splits,
             cols,
             stride: cols,
             dtype: DType::F32,
         });
         let [d_weight, d_bias] = [0, 1].map(|i| {
-            address_or_null(outputs[i].map(|output| if shares == 1 { output } else { sums[i] }))
+            address_or_null(outputs[i].map(|output| if splits == 1 { output } else { sums[i] }))
         });
-        self.launch(grid(shares), &[&norm, gradients, &statistics, &d_weight, &d_bias])?;
-        if shares == 1 {
+        self.launch(grid(splits), &[&norm, gradients, &statistics, &d_weight, &d_bias])?;
+        if splits == 1 {
             return Ok(());
         }
         for (sums, output) in sums.into_iter().zip(outputs) {

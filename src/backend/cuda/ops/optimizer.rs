@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use crate::backend::Matrix;
 use crate::backend::cuda::Cuda;
-use crate::backend::cuda::driver::{Driver, Event, Stream};
-use crate::backend::cuda::view::{View, bytes_of, raw_or_absent};
+use crate::backend::cuda::driver::{CudaEvent, Driver, Stream};
+use crate::backend::cuda::view::{GpuView, bytes_of, raw_or_absent};
 use crate::backend::op::AdamW;
 
 const MOST_PARTIAL_SUMS: usize = 1024;
@@ -19,9 +19,9 @@ pub struct Pager {
     inbound: Stream,
     outbound: Stream,
     /// Passes a page from one stream to the next.
-    handover: Event,
+    handover: CudaEvent,
     /// For each slot, the end of its write-back.
-    vacated: [Event; 2],
+    vacated: [CudaEvent; 2],
 }
 
 impl Pager {
@@ -29,8 +29,8 @@ impl Pager {
         Ok(Self {
             inbound: Stream::new(driver)?,
             outbound: Stream::new(driver)?,
-            handover: Event::new(driver)?,
-            vacated: [Event::new(driver)?, Event::new(driver)?],
+            handover: CudaEvent::new(driver)?,
+            vacated: [CudaEvent::new(driver)?, CudaEvent::new(driver)?],
         })
     }
 
@@ -42,9 +42,10 @@ impl Pager {
 
 impl Cuda {
     pub(super) fn sum_squares(&mut self, x: Matrix, sum: Matrix) -> Result<()> {
-        let (x, sum, kernel) = (self.view(x)?, self.view(sum)?, self.kernel("sum_squares")?);
+        let (x, sum) = (self.view(x)?, self.view(sum)?);
+        let kernel = self.kernel("sum_squares")?;
         let blocks = x.cols.div_ceil(4096).min(MOST_PARTIAL_SUMS);
-        let partial = self.carve(|carver| carver.floats(blocks))?.address;
+        let partial = self.in_scratch(|bump| bump.floats(blocks))?.address;
         self.launch(
             kernel.blocks(blocks, 1).moving(x.bytes()),
             &[&x.address, &x.cols, &1i32, &partial],
@@ -69,10 +70,12 @@ impl Cuda {
         let length = op.parameters.cols;
         let fitting = self.scratch_capacity().max(LEAST_SCRATCH_BYTES) / 16 / 64 * 64;
         let page = length.div_ceil(4).next_multiple_of(64).min(fitting).min(LARGEST_PAGE);
-        let slots = self.carve(|carver| [(); 2].map(|()| [(); 2].map(|()| carver.floats(page))))?;
+        let slots =
+            self.in_scratch(|bump| [(); 2].map(|()| [(); 2].map(|()| bump.floats(page))))?;
         self.pager.order(&self.stream, &self.pager.inbound)?;
         for (number, first) in (0..length).step_by(page).enumerate() {
-            let (slot, count) = (number % 2, page.min(length - first));
+            let slot = number % 2;
+            let count = page.min(length - first);
             let homes = moments.map(|moment| moment.slice_cols(first, count));
             let mut resident = homes;
             if number >= 2 {
@@ -98,7 +101,7 @@ impl Cuda {
     }
 
     /// Updates the parameters from `first` on that `moments` belong to.
-    fn update(&mut self, op: AdamW, first: usize, moments: [View; 2]) -> Result<()> {
+    fn update(&mut self, op: AdamW, first: usize, moments: [GpuView; 2]) -> Result<()> {
         let count = moments[0].cols;
         let rounded = self.optional(op.rounded)?.map(|rounded| rounded.slice_cols(first, count));
         // The gradients are read, and the parameters and both moments also written.

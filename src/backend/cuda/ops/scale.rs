@@ -1,22 +1,22 @@
-//! Multiplication by DoRA's gains, or by a dropout mask as a pass of its own.
+//! Multiplication by DoRA's gains, or by a dropout mask as a pass of its own; DoRA's row lengths.
 
 use anyhow::Result;
 
 use crate::backend::cuda::Cuda;
-use crate::backend::cuda::view::{RawView, View, address_or_null, bytes_of, raw_or_absent};
-use crate::backend::op::{Factor, Gains, Scale};
+use crate::backend::cuda::view::{GpuView, RawView, address_or_null, bytes_of, raw_or_absent};
+use crate::backend::op::{Factor, Gains, RowLengths, Scale};
 use crate::backend::{Dropout, Matrix};
 
 /// The default is no dropout.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-pub struct Mask {
+pub struct RawMask {
     row_keys: u64,
     module_key: u32,
     threshold: u32,
 }
 
-impl Mask {
+impl RawMask {
     pub fn drops(self) -> bool {
         self.row_keys != 0
     }
@@ -25,18 +25,18 @@ impl Mask {
 /// Gains if there are magnitudes, else the mask's factors, else 1.
 #[repr(C)]
 #[derive(Default)]
-struct Factors {
+struct RawFactors {
     magnitudes: u64,
     lengths: u64,
-    mask: Mask,
+    mask: RawMask,
     dropped: f32,
     kept: f32,
 }
 
 impl Cuda {
-    pub(super) fn mask(&self, dropout: Option<Dropout>) -> Result<Mask> {
-        let Some(dropout) = dropout else { return Ok(Mask::default()) };
-        Ok(Mask {
+    pub(super) fn mask(&self, dropout: Option<Dropout>) -> Result<RawMask> {
+        let Some(dropout) = dropout else { return Ok(RawMask::default()) };
+        Ok(RawMask {
             row_keys: self.view(dropout.row_keys)?.address,
             module_key: dropout.module_key,
             threshold: dropout.threshold().into(),
@@ -44,43 +44,41 @@ impl Cuda {
     }
 
     pub(super) fn scale(&mut self, op: Scale) -> Result<()> {
-        let mut factors = Factors::default();
+        let mut factors = RawFactors::default();
         if let Factor::Gains(gains) = op.factor {
             factors.magnitudes = self.view(gains.magnitudes.value)?.address;
             factors.lengths = self.view(gains.lengths)?.address;
         } else if let Some((dropout, [dropped, kept])) = op.factor.mask() {
-            factors = Factors { mask: self.mask(Some(dropout))?, dropped, kept, ..factors };
+            factors = RawFactors { mask: self.mask(Some(dropout))?, dropped, kept, ..factors };
         }
-        let (bias, addend) = (raw_or_absent(self.optional(op.bias)?), self.optional(op.addend)?);
+        let bias = raw_or_absent(self.optional(op.bias)?);
+        let addend = self.optional(op.addend)?;
         self.scale_by(self.view(op.x)?, factors, bias, addend, self.view(op.y)?)
     }
 
     /// `y = mask(x) + addend`, without the dropout's gain.
     pub(super) fn apply_mask(
         &mut self,
-        x: View,
-        mask: Mask,
-        addend: Option<View>,
-        y: View,
+        x: GpuView,
+        mask: RawMask,
+        addend: Option<GpuView>,
+        y: GpuView,
     ) -> Result<()> {
-        let factors = Factors { mask, kept: 1.0, ..Factors::default() };
+        let factors = RawFactors { mask, kept: 1.0, ..RawFactors::default() };
         self.scale_by(x, factors, RawView::default(), addend, y)
     }
 
     fn scale_by(
         &mut self,
-        x: View,
-        factors: Factors,
+        x: GpuView,
+        factors: RawFactors,
         bias: RawView,
-        addend: Option<View>,
-        y: View,
+        addend: Option<GpuView>,
+        y: GpuView,
     ) -> Result<()> {
+        let bytes = bytes_of([Some(x), addend, Some(y)]);
         self.launch(
-            self.kernel("scale")?.cells(y.rows, y.cols).moving(bytes_of([
-                Some(x),
-                addend,
-                Some(y),
-            ])),
+            self.kernel("scale")?.cells(y.rows, y.cols).moving(bytes),
             &[&x.raw(), &factors, &bias, &raw_or_absent(addend), &y.raw(), &y.cols],
         )
     }
@@ -94,6 +92,22 @@ impl Cuda {
                 &self.view(gains.magnitudes.value)?.address,
                 &self.view(gains.lengths)?.address,
                 &address_or_null(self.optional(gains.magnitudes.gradient)?),
+                &x.rows,
+                &x.cols,
+            ],
+        )
+    }
+
+    pub(super) fn row_lengths(&mut self, op: RowLengths) -> Result<()> {
+        let RowLengths { x, growth, lengths } = op;
+        self.launch(
+            self.kernel("row_lengths")?.tiles(x.rows, 1),
+            &[
+                &self.view(x)?.raw(),
+                &address_or_null(self.optional(growth.map(|growth| growth.start))?),
+                &raw_or_absent(self.optional(growth.map(|growth| growth.across))?),
+                &growth.map_or(0.0, |growth| growth.scale),
+                &self.view(lengths)?.address,
                 &x.rows,
                 &x.cols,
             ],

@@ -3,12 +3,9 @@
 use anyhow::{Result, bail, ensure};
 
 use super::hopper::Choice;
-use super::job::{Backward, Job, Pass, Rotation, Variant};
+use super::job::{AttentionJob, AttentionPass, BackwardJob, Rotation, Variant};
 use super::temporaries;
-use crate::backend::cuda::manifest::Kernel;
-use crate::backend::cuda::scratch::Carver;
-use crate::backend::cuda::view::View;
-use crate::backend::cuda::{Cuda, LEAST_WORKSPACE_BYTES};
+use crate::backend::cuda::{Bump, Cuda, GpuView, Kernel, LEAST_WORKSPACE_BYTES};
 use crate::backend::op::{HeadLayout, Span};
 use crate::backend::{self, Backend, DType, mix};
 
@@ -28,25 +25,25 @@ const POSITIONS: usize = 16;
 const ALLOWANCE: f32 = 4.0;
 
 /// The operands of all three passes.
-struct Trial {
-    job: Job,
-    backward: Backward,
-    table: View,
-    positions: View,
+struct HopperTrial {
+    job: AttentionJob,
+    backward: BackwardJob,
+    table: GpuView,
+    positions: GpuView,
 }
 
-impl Trial {
-    fn new(carver: &mut Carver, Variant { dtype, size }: Variant) -> Self {
+impl HopperTrial {
+    fn new(bump: &mut Bump, Variant { dtype, size }: Variant) -> Self {
         let layout = HeadLayout { heads: 2, kv_heads: 1, size, interleaved: false };
-        let [qkv, d_qkv] = [(); 2].map(|()| carver.matrix(TOKENS, layout.width(), dtype));
-        let [out, d_out] = [(); 2].map(|()| carver.matrix(TOKENS, layout.heads * size, dtype));
+        let [qkv, d_qkv] = [(); 2].map(|()| bump.matrix(TOKENS, layout.width(), dtype));
+        let [out, d_out] = [(); 2].map(|()| bump.matrix(TOKENS, layout.heads * size, dtype));
         let mut words =
-            |rows, cols| View { rows, cols, stride: cols, ..carver.floats(rows * cols) };
+            |rows, cols| GpuView { rows, cols, stride: cols, ..bump.floats(rows * cols) };
         let (log_sums, spans) = (words(TOKENS * layout.heads, 1), words(SPANS.len(), 3));
         let (table, positions) = (words(POSITIONS, size), words(TOKENS, 1));
-        let [deltas, sums] = temporaries(carver, TOKENS, layout, dtype);
+        let [deltas, sums] = temporaries(bump, TOKENS, layout, dtype);
         let rotation = Rotation::new(table, positions, false);
-        let job = Job {
+        let job = AttentionJob {
             qkv,
             out,
             log_sums,
@@ -59,18 +56,19 @@ impl Trial {
             resident_blocks: BLOCKS,
             flops: 0.0,
         };
-        let backward = Backward { d_out, d_qkv, rotation, deltas, sums, shares: 1 };
+        let backward = BackwardJob { d_out, d_qkv, rotation, deltas, sums, splits: 1 };
         Self { job, backward, table, positions }
     }
 
-    fn inputs(&self) -> [(View, Vec<u8>); 5] {
-        let noise = |view: View, size: &dyn Fn(usize) -> f32| {
+    fn inputs(&self) -> [(GpuView, Vec<u8>); 5] {
+        let noise = |view: GpuView, size: &dyn Fn(usize) -> f32| {
             let seed = mix(view.cols as u32);
             let value = |at| size(at) * backend::noise(seed ^ at as u32);
             (view, view.dtype.encode(&(0..view.rows * view.cols).map(value).collect::<Vec<_>>()))
         };
         // A few large queries outgrow the softmax's base, and have a key that dominates.
-        let (qkv, size) = (self.job.qkv, self.job.layout.size);
+        let qkv = self.job.qkv;
+        let size = self.job.layout.size;
         let is_sharp = |at: usize| (at / qkv.cols).is_multiple_of(13) && at % qkv.cols < size;
         let positions: Vec<u32> = (0..TOKENS as u32).map(|it| it % POSITIONS as u32).collect();
         [
@@ -82,30 +80,34 @@ impl Trial {
         ]
     }
 
-    /// The jobs to try a pass on. Keys are stored in one way with shares, and in another without.
-    fn jobs(&self, pass: Pass) -> Vec<Job> {
-        let job = |shares| Job { backward: Some(Backward { shares, ..self.backward }), ..self.job };
+    /// The jobs to try a pass on. Keys are stored in one way with splits, and in another without.
+    fn jobs(&self, pass: AttentionPass) -> Vec<AttentionJob> {
+        let job = |splits| AttentionJob {
+            backward: Some(BackwardJob { splits, ..self.backward }),
+            ..self.job
+        };
         match pass {
-            Pass::Forward => vec![self.job],
-            Pass::Queries => vec![job(1)],
-            Pass::Keys => vec![job(1), job(2)],
+            AttentionPass::Forward => vec![self.job],
+            AttentionPass::Queries => vec![job(1)],
+            AttentionPass::Keys => vec![job(1), job(2)],
         }
     }
 
-    fn outputs(&self, pass: Pass) -> Vec<Output> {
-        let (Job { out, log_sums, .. }, d_qkv) = (self.job, self.backward.d_qkv);
-        let output = |name, view, cols| Output { name, view, cols, is_logarithm: false };
-        let deltas = View { address: self.backward.deltas, ..log_sums };
+    fn outputs(&self, pass: AttentionPass) -> Vec<TrialOutput> {
+        let AttentionJob { out, log_sums, .. } = self.job;
+        let d_qkv = self.backward.d_qkv;
+        let output = |name, view, cols| TrialOutput { name, view, cols, is_logarithm: false };
+        let deltas = GpuView { address: self.backward.deltas, ..log_sums };
         match pass {
-            Pass::Forward => vec![
+            AttentionPass::Forward => vec![
                 output("the output", out, 0..out.cols),
-                Output { is_logarithm: true, ..output("the normalisers", log_sums, 0..1) },
+                TrialOutput { is_logarithm: true, ..output("the normalisers", log_sums, 0..1) },
             ],
-            Pass::Queries => vec![
+            AttentionPass::Queries => vec![
                 output("the queries' gradient", d_qkv, 0..out.cols),
                 output("the deltas", deltas, 0..1),
             ],
-            Pass::Keys => {
+            AttentionPass::Keys => {
                 vec![output("the keys' and values' gradient", d_qkv, out.cols..d_qkv.cols)]
             }
         }
@@ -113,20 +115,16 @@ impl Trial {
 }
 
 /// Some columns of a contiguous view.
-struct Output {
+struct TrialOutput {
     name: &'static str,
-    view: View,
+    view: GpuView,
     cols: std::ops::Range<usize>,
     is_logarithm: bool,
 }
 
-impl Output {
+impl TrialOutput {
     /// Each row's error counts against its own length plus that of a typical row.
     fn compare(&self, found: &[f32], expected: &[f32], compute: DType) -> Result<()> {
-        let gap = match compute {
-            DType::Bf16 => half::bf16::EPSILON.to_f32(),
-            _ => half::f16::EPSILON.to_f32(),
-        };
         let rows =
             |values| <[f32]>::chunks(values, self.view.cols).map(|row| &row[self.cols.clone()]);
         let square = |row: &[f32]| row.iter().map(|value| value * value).sum::<f32>();
@@ -135,17 +133,17 @@ impl Output {
             let error =
                 found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt();
             let size = if self.is_logarithm { 1.0 } else { square(expected).sqrt() + typical };
-            let agrees = error <= ALLOWANCE * gap * size;
+            let agrees = error <= ALLOWANCE * compute.epsilon() * size;
             ensure!(agrees, "disagrees in row {row} of {}, by {:.1e}", self.name, error / size);
         }
         Ok(())
     }
 }
 
-/// What the comparison carves. Where it can it borrows cuBLASLt's workspace instead, so the
+/// Its scratch memory. Where it can, it borrows cuBLASLt's workspace instead, so the
 /// self-test, whose heads are of 64 in any run, needs no memory that the run has not reserved.
 pub fn scratch_bytes(variant: Variant) -> usize {
-    let bytes = Carver::measure(|carver| Trial::new(carver, variant));
+    let bytes = Bump::measure(|bump| HopperTrial::new(bump, variant));
     if bytes <= LEAST_WORKSPACE_BYTES { 0 } else { bytes }
 }
 
@@ -158,16 +156,17 @@ impl Cuda {
     ) -> Result<Choice> {
         self.synchronize()?;
         let trial = match &self.workspace {
-            Some(room) if scratch_bytes(variant) == 0 => {
-                Trial::new(&mut Carver::at(room.address), variant)
+            Some(workspace) if scratch_bytes(variant) == 0 => {
+                HopperTrial::new(&mut Bump::at(workspace.address), variant)
             }
-            _ => self.carve(|carver| Trial::new(carver, variant))?,
+            _ => self.in_scratch(|bump| HopperTrial::new(bump, variant))?,
         };
         for (view, bytes) in trial.inputs() {
             self.uploads.send(&self.stream, view.address, &bytes)?;
         }
-        for (pass, chosen) in Pass::ALL.into_iter().zip(&mut choice) {
-            let (general, outputs) = (self.general_kernel(&trial.job, pass)?, trial.outputs(pass));
+        for (pass, chosen) in AttentionPass::ALL.into_iter().zip(&mut choice) {
+            let general = self.general_kernel(&trial.job, pass)?;
+            let outputs = trial.outputs(pass);
             let jobs = trial.jobs(pass);
             let found = chosen.map(|kernel| (kernel, self.attempt(kernel, &jobs, pass, &outputs)));
             // The general kernel comes last, so that a fault in one pass is not held against the next.
@@ -192,16 +191,16 @@ impl Cuda {
     fn attempt(
         &mut self,
         kernel: &'static Kernel,
-        jobs: &[Job],
-        pass: Pass,
-        outputs: &[Output],
+        jobs: &[AttentionJob],
+        pass: AttentionPass,
+        outputs: &[TrialOutput],
     ) -> Result<Vec<Vec<f32>>> {
         let mut found = Vec::new();
         for job in jobs {
             match self.results(kernel, job, pass, outputs) {
                 Ok(results) => found.extend(results),
-                Err(_) if self.hopper.has_given_up() => {
-                    self.hopper.forgive();
+                Err(_) if self.hopper.has_timed_out() => {
+                    self.hopper.reset_timeout();
                     bail!("does not finish");
                 }
                 Err(cause) => return Err(cause.context("does not run")),
@@ -213,20 +212,17 @@ impl Cuda {
     fn results(
         &mut self,
         kernel: &'static Kernel,
-        job: &Job,
-        pass: Pass,
-        outputs: &[Output],
+        job: &AttentionJob,
+        pass: AttentionPass,
+        outputs: &[TrialOutput],
     ) -> Result<Vec<Vec<f32>>> {
         // All ones are a NaN in every type, so whatever the kernel leaves unwritten disagrees.
         for output in outputs {
-            self.uploads.send(
-                &self.stream,
-                output.view.address,
-                &vec![u8::MAX; output.view.bytes()],
-            )?;
+            let ones = vec![u8::MAX; output.view.bytes()];
+            self.uploads.send(&self.stream, output.view.address, &ones)?;
         }
         self.attention_pass(kernel, job, pass)?;
-        let read = |output: &Output| {
+        let read = |output: &TrialOutput| {
             let mut bytes = vec![0; output.view.bytes()];
             self.fetch(output.view.address, &mut bytes).map(|()| output.view.dtype.decode(&bytes))
         };

@@ -1,15 +1,15 @@
-//! Which of Hopper's kernels a device trusts, how they are launched, and what follows if one gives up.
+//! All that is particular to Hopper's kernels: what they take, their launch and their time-outs.
 
 use std::any::Any;
 
 use anyhow::{Context as _, Result, ensure};
 
-use super::job::{Job, Pass, Variant};
-use crate::backend::Extents;
-use crate::backend::cuda::Cuda;
-use crate::backend::cuda::driver::{Driver, Memory};
-use crate::backend::cuda::manifest::{Grid, Kernel};
+use super::job::{AttentionJob, AttentionPass, Variant};
+use crate::backend::cuda::driver::{Allocation, Driver};
 use crate::backend::cuda::tensor_map::TensorMap;
+use crate::backend::cuda::{Cuda, Grid, Kernel};
+use crate::backend::op::HeadLayout;
+use crate::backend::{DType, Extents};
 
 /// Set to anything but `0`, it keeps the kernels that every card runs.
 const GENERAL_KERNELS: &str = "TRAINER_GENERAL_KERNELS";
@@ -20,7 +20,12 @@ pub fn is_hopper(kernel: &Kernel) -> bool {
     kernel.name.starts_with(PREFIX)
 }
 
-/// For each [`Pass`], Hopper's kernel if it is to be used.
+/// Hopper's kernels pad no head.
+pub fn variant(HeadLayout { size, .. }: HeadLayout, dtype: DType) -> Option<Variant> {
+    (dtype != DType::F32 && matches!(size, 64 | 128)).then_some(Variant { dtype, size })
+}
+
+/// For each [`AttentionPass`], Hopper's kernel if it is to be used.
 pub type Choice = [Option<&'static Kernel>; 3];
 
 #[repr(C)]
@@ -28,37 +33,37 @@ struct TensorMaps {
     qkv: TensorMap,
     out: TensorMap,
     d_out: TensorMap,
-    gave_up: u64,
+    timed_out: u64,
 }
 
 pub struct Hopper {
     choices: Vec<(Variant, Choice)>,
     /// A word of host memory that a kernel sets when a wait does not end.
-    gave_up: Memory,
+    timed_out: Allocation,
 }
 
 impl Hopper {
     pub fn new(driver: &'static Driver) -> Result<Self> {
-        let mut hopper = Self { choices: Vec::new(), gave_up: Memory::pinned(driver, 4)? };
-        hopper.forgive();
+        let mut hopper = Self { choices: Vec::new(), timed_out: Allocation::pinned(driver, 4)? };
+        hopper.reset_timeout();
         Ok(hopper)
     }
 
-    pub(super) fn has_given_up(&self) -> bool {
+    pub(super) fn has_timed_out(&self) -> bool {
         // SAFETY: the word is pinned, aligned and ours, and the card writes it whole.
-        unsafe { (self.gave_up.address as *const u32).read_volatile() != 0 }
+        unsafe { (self.timed_out.address as *const u32).read_volatile() != 0 }
     }
 
     /// Only for an idle stream.
-    pub(super) fn forgive(&mut self) {
+    pub(super) fn reset_timeout(&mut self) {
         // SAFETY: the word is pinned, aligned and ours.
-        unsafe { (self.gave_up.address as *mut u32).write_volatile(0) }
+        unsafe { (self.timed_out.address as *mut u32).write_volatile(0) }
     }
 
     /// Follows each wait for the stream, so the host sees nothing that an unfinished kernel touched.
     pub fn check(&self, device: &str) -> Result<()> {
         ensure!(
-            !self.has_given_up(),
+            !self.has_timed_out(),
             "an attention kernel for Hopper did not finish on {device}, so this step's results are \
              wrong. Set {GENERAL_KERNELS}=1 and resume from the last checkpoint"
         );
@@ -69,17 +74,28 @@ impl Hopper {
 impl Cuda {
     /// Makes the run's own comparison now, so that no step has to.
     pub(in crate::backend::cuda) fn choose_attention(&mut self, extents: &Extents) -> Result<()> {
-        let variant = Variant::for_hopper(extents.heads, extents.dtype);
+        let variant = variant(extents.heads, extents.dtype);
         variant.map_or(Ok(()), |variant| self.hopper_kernels(variant).map(drop))
     }
 
+    /// `None` if the job is for the general kernels.
+    pub(super) fn hopper_kernel(
+        &mut self,
+        job: &AttentionJob,
+        pass: AttentionPass,
+    ) -> Result<Option<&'static Kernel>> {
+        let suits = job.slopes.is_none() && job.cached == 0 && job.alignment() == 16;
+        let variant = variant(job.layout, job.qkv.dtype).filter(|_| suits);
+        variant.map_or(Ok(None), |variant| Ok(self.hopper_kernels(variant)?[pass as usize]))
+    }
+
     /// The first call for a variant compares the kernels, which takes the working memory.
-    pub(super) fn hopper_kernels(&mut self, variant: Variant) -> Result<Choice> {
+    fn hopper_kernels(&mut self, variant: Variant) -> Result<Choice> {
         if let Some(&(_, choice)) = self.hopper.choices.iter().find(|(of, _)| *of == variant) {
             return Ok(choice);
         }
         let wanted = std::env::var_os(GENERAL_KERNELS).is_none_or(|it| it.is_empty() || it == "0");
-        let mut choice = Pass::ALL.map(|pass| {
+        let mut choice = AttentionPass::ALL.map(|pass| {
             let name = format!("{PREFIX}{}.{variant}", pass.name());
             self.kernels.manifest.find(&name).filter(|_| wanted)
         });
@@ -97,7 +113,7 @@ impl Cuda {
     pub(super) fn launch_on_hopper(
         &mut self,
         grid: Grid,
-        job: &Job,
+        job: &AttentionJob,
         arguments: &[&dyn Any],
     ) -> Result<()> {
         let map = |view| TensorMap::new(self.context.driver, view);
@@ -106,7 +122,9 @@ impl Cuda {
             None => Default::default(),
         };
         let maps =
-            TensorMaps { qkv: map(job.qkv)?, out, d_out, gave_up: self.hopper.gave_up.address };
-        self.launch(grid, &[&[&maps as &dyn Any], arguments].concat())
+            TensorMaps { qkv: map(job.qkv)?, out, d_out, timed_out: self.hopper.timed_out.address };
+        // Blocks are persistent: each takes several tiles.
+        let blocks = (grid.blocks.0.min(job.resident_blocks), 1);
+        self.launch(Grid { blocks, ..grid }, &[&[&maps as &dyn Any], arguments].concat())
     }
 }

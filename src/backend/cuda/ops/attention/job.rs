@@ -4,18 +4,18 @@ use std::fmt;
 
 use crate::backend::DType;
 use crate::backend::cuda::manifest::type_name;
-use crate::backend::cuda::view::{View, address_or_null};
+use crate::backend::cuda::view::{GpuView, address_or_null};
 use crate::backend::op::HeadLayout;
 
 /// Each is one kernel, and reads what those before it wrote.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Pass {
+pub enum AttentionPass {
     Forward,
     Queries,
     Keys,
 }
 
-impl Pass {
+impl AttentionPass {
     pub const ALL: [Self; 3] = [Self::Forward, Self::Queries, Self::Keys];
 
     pub fn name(self) -> &'static str {
@@ -34,11 +34,6 @@ impl Variant {
     pub fn padded(layout: HeadLayout, dtype: DType) -> Self {
         Self { dtype, size: layout.size.next_power_of_two().max(64) }
     }
-
-    /// Hopper's kernels pad no head.
-    pub fn for_hopper(HeadLayout { size, .. }: HeadLayout, dtype: DType) -> Option<Self> {
-        (dtype != DType::F32 && matches!(size, 64 | 128)).then_some(Self { dtype, size })
-    }
 }
 
 impl fmt::Display for Variant {
@@ -51,16 +46,16 @@ impl fmt::Display for Variant {
 }
 
 #[derive(Clone, Copy)]
-pub struct Job {
-    pub qkv: View,
-    pub out: View,
-    pub log_sums: View,
-    pub spans: View,
-    pub slopes: Option<View>,
+pub struct AttentionJob {
+    pub qkv: GpuView,
+    pub out: GpuView,
+    pub log_sums: GpuView,
+    pub spans: GpuView,
+    pub slopes: Option<GpuView>,
     pub layout: HeadLayout,
     pub window: Option<usize>,
     pub cached: usize,
-    pub backward: Option<Backward>,
+    pub backward: Option<BackwardJob>,
     /// The most blocks of a kernel whose blocks stay resident.
     pub resident_blocks: usize,
     /// Of the forward pass.
@@ -68,17 +63,17 @@ pub struct Job {
 }
 
 #[derive(Clone, Copy)]
-pub struct Backward {
-    pub d_out: View,
-    pub d_qkv: View,
+pub struct BackwardJob {
+    pub d_out: GpuView,
+    pub d_qkv: GpuView,
     pub rotation: Rotation,
     pub deltas: u64,
-    /// Where the blocks put their sums, if several `shares` take each group of query heads.
+    /// Where the blocks put their sums, if several `splits` take each group of query heads.
     pub sums: u64,
-    pub shares: usize,
+    pub splits: usize,
 }
 
-impl Job {
+impl AttentionJob {
     pub fn variant(&self) -> Variant {
         Variant::padded(self.layout, self.qkv.dtype)
     }
@@ -93,12 +88,12 @@ impl Job {
         let gradients = self.backward.iter().flat_map(|it| [it.d_out, it.d_qkv]);
         let of_heads = if self.layout.size.is_multiple_of(8) { 16 } else { 4 };
         let views = gradients.chain([self.qkv, self.out]);
-        let least = views.map(View::alignment).fold(of_heads, u32::min);
+        let least = views.map(GpuView::alignment).fold(of_heads, u32::min);
         if least == 8 { 4 } else { least }
     }
 
-    pub fn attention(&self) -> Attention {
-        Attention {
+    pub fn attention(&self) -> RawAttention {
+        RawAttention {
             qkv: self.qkv.address,
             out: self.out.address,
             log_sums: self.log_sums.address,
@@ -127,9 +122,9 @@ impl Job {
         })
     }
 
-    pub fn shares(&self) -> Shares {
-        let (sums, count) = self.backward.map_or((0, 1), |it| (it.sums, it.shares as i32));
-        Shares { sums, count }
+    pub fn splits(&self) -> Splits {
+        let (sums, count) = self.backward.map_or((0, 1), |it| (it.sums, it.splits as i32));
+        Splits { sums, count }
     }
 }
 
@@ -143,7 +138,7 @@ impl From<HeadLayout> for RawHeadLayout {
 }
 
 #[repr(C)]
-pub struct Attention {
+pub struct RawAttention {
     qkv: u64,
     out: u64,
     log_sums: u64,
@@ -172,12 +167,12 @@ pub struct AttentionGradients {
 }
 
 #[repr(C)]
-pub struct Shares {
+pub struct Splits {
     sums: u64,
     pub count: i32,
 }
 
-/// The default turns nothing.
+/// The default rotates nothing.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Rotation {
@@ -191,11 +186,13 @@ pub struct Rotation {
 
 impl Rotation {
     /// Whether each pair lies in whole pieces of 8 channels that one warp stores together.
-    pub fn takes(table: View, positions: View) -> bool {
-        table.cols.is_multiple_of(16) && table.cols * positions.cols <= 128 && table.is_wide()
+    pub fn takes(table: GpuView, positions: GpuView) -> bool {
+        table.cols.is_multiple_of(16)
+            && table.cols * positions.cols <= 128
+            && table.is_vectorizable()
     }
 
-    pub fn new(table: View, positions: View, adjacent: bool) -> Self {
+    pub fn new(table: GpuView, positions: GpuView, adjacent: bool) -> Self {
         Self {
             table: table.address,
             positions: positions.address,

@@ -4,24 +4,24 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::operands::{Backward, Placed};
+use super::extra_cols::{ExtraCols, ExtraColsPlan};
+use super::operands::{GpuAdapter, LoraBackward};
 use super::producer::{JOB_RANKS, MOST_FUSED_JOBS, Producer};
-use super::tails::{Tail, Tails};
 use crate::backend::DType;
 use crate::backend::cuda::Cuda;
 use crate::backend::cuda::kernels::{Jobs, MOST_JOBS};
 use crate::backend::cuda::manifest::{Kernel, type_name};
-use crate::backend::cuda::ops::scale::Mask;
-use crate::backend::cuda::view::{Operand, View, bytes_of, raw_or_absent};
+use crate::backend::cuda::ops::scale::RawMask;
+use crate::backend::cuda::view::{GpuView, Operand, bytes_of, raw_or_absent};
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-struct Projection {
+struct RawProjection {
     x: u64,
     matrix: u64,
     out: u64,
     copy: u64,
-    mask: Mask,
+    mask: RawMask,
     x_stride: i32,
     matrix_stride: i32,
     out_stride: i32,
@@ -34,11 +34,11 @@ struct Projection {
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-struct Gradient {
+struct RawGradient {
     x: u64,
     hidden: u64,
     gradient: u64,
-    mask: Mask,
+    mask: RawMask,
     x_stride: i32,
     hidden_stride: i32,
     gradient_stride: i32,
@@ -52,7 +52,7 @@ struct Gradient {
 struct Expansion {
     d_hidden: u64,
     a: u64,
-    mask: Mask,
+    mask: RawMask,
     d_hidden_stride: i32,
     rank: i32,
 }
@@ -62,11 +62,11 @@ struct Expansion {
 struct Width(usize);
 
 impl Width {
-    fn of(adapters: &[Placed]) -> Self {
+    fn of(adapters: &[GpuAdapter]) -> Self {
         Self(if adapters.iter().all(|adapter| adapter.rank() <= 32) { 16 } else { 64 })
     }
 
-    fn of_projections(adapters: &[Placed], producer: Option<&Producer>) -> Self {
+    fn of_projections(adapters: &[GpuAdapter], producer: Option<&Producer>) -> Self {
         producer.map_or(Self::of(adapters), |_| Self(JOB_RANKS))
     }
 
@@ -75,26 +75,31 @@ impl Width {
         (0..rank).step_by(self.0).map(move |first| (first, self.0.min(rank - first) as i32))
     }
 
-    /// `hidden = scale · mask(x) Aᵀ`, also into the input's tail.
-    fn forward(self, adapter: &Placed, x: View, tail: Option<View>) -> Vec<Projection> {
-        let job = |(first, rank)| Projection {
+    /// `hidden = scale · mask(x) Aᵀ`, also into the input's extra columns.
+    fn forward(
+        self,
+        adapter: &GpuAdapter,
+        x: GpuView,
+        extra: Option<GpuView>,
+    ) -> Vec<RawProjection> {
+        let job = |(first, rank)| RawProjection {
             matrix: adapter.a.offset(first * adapter.a.stride),
             matrix_stride: adapter.a.stride as i32,
-            copy: tail.map_or(0, |tail| tail.offset(adapter.first_col + first)),
-            copy_stride: tail.map_or(0, |tail| tail.stride as i32),
+            copy: extra.map_or(0, |extra| extra.offset(adapter.first_col + first)),
+            copy_stride: extra.map_or(0, |extra| extra.stride as i32),
             mask: adapter.mask,
-            ..Projection::new(x, adapter.hidden.slice_cols(first, rank as usize), adapter.scale)
+            ..RawProjection::new(x, adapter.hidden.slice_cols(first, rank as usize), adapter.scale)
         };
         self.split(adapter.rank()).map(job).collect()
     }
 
     /// `d_hidden = scale · dy B`
-    fn backward(self, adapter: &Placed, dy: View, d_hidden: View) -> Vec<Projection> {
-        let job = |(first, rank)| Projection {
+    fn backward(self, adapter: &GpuAdapter, dy: GpuView, d_hidden: GpuView) -> Vec<RawProjection> {
+        let job = |(first, rank)| RawProjection {
             matrix: adapter.b.offset(first),
             matrix_stride: adapter.b.stride as i32,
             first_channel: adapter.first_output as i32,
-            ..Projection::new(dy, d_hidden.slice_cols(first, rank as usize), adapter.scale)
+            ..RawProjection::new(dy, d_hidden.slice_cols(first, rank as usize), adapter.scale)
         };
         self.split(adapter.rank()).map(job).collect()
     }
@@ -102,12 +107,12 @@ impl Width {
     /// `gradient += hiddenᵀ mask(x)`
     fn gradients(
         self,
-        x: View,
-        mask: Mask,
-        hidden: View,
+        x: GpuView,
+        mask: RawMask,
+        hidden: GpuView,
         Operand { view: gradient, transposed }: Operand,
-    ) -> impl Iterator<Item = Gradient> {
-        self.split(hidden.cols).map(move |(first, rank)| Gradient {
+    ) -> impl Iterator<Item = RawGradient> {
+        self.split(hidden.cols).map(move |(first, rank)| RawGradient {
             x: x.address,
             hidden: hidden.offset(first),
             gradient: gradient.offset(if transposed { first } else { first * gradient.stride }),
@@ -122,8 +127,8 @@ impl Width {
     }
 }
 
-impl Projection {
-    fn new(x: View, out: View, scale: f32) -> Self {
+impl RawProjection {
+    fn new(x: GpuView, out: GpuView, scale: f32) -> Self {
         Self {
             x: x.address,
             out: out.address,
@@ -139,7 +144,7 @@ impl Projection {
 
 /// Takes each job's input, by its address and channels, with the rows and type of `like`. An input
 /// that several jobs read counts once.
-fn distinct_bytes(like: View, inputs: impl Iterator<Item = (u64, i32)>) -> usize {
+fn distinct_bytes(like: GpuView, inputs: impl Iterator<Item = (u64, i32)>) -> usize {
     let bytes = |(_, channels)| like.slice_cols(0, channels as usize).bytes();
     BTreeSet::from_iter(inputs).into_iter().map(bytes).sum()
 }
@@ -148,33 +153,34 @@ impl Cuda {
     pub(super) fn lora_forward(
         &mut self,
         producer: Option<Producer>,
-        x: View,
-        adapters: &[Placed],
-        tails: Option<&Tails>,
+        x: GpuView,
+        adapters: &[GpuAdapter],
+        extras: Option<&ExtraColsPlan>,
     ) -> Result<()> {
         let width = Width::of_projections(adapters, producer.as_ref());
-        let input_tail = tails.map(|tails| tails.inputs);
+        let input_extra = extras.map(|extras| extras.inputs);
         let jobs: Vec<_> =
-            adapters.iter().flat_map(|it| width.forward(it, x, input_tail)).collect();
-        let tails = tails.map_or(Vec::new(), Tails::without_hidden);
-        let (mut riding, rest) = tails.split_at(tails.len().min(MOST_JOBS));
-        self.fill_tails(rest)?;
+            adapters.iter().flat_map(|it| width.forward(it, x, input_extra)).collect();
+        let extras = extras.map_or(Vec::new(), ExtraColsPlan::without_hidden);
+        let (mut fused, rest) = extras.split_at(extras.len().min(MOST_JOBS));
+        self.fill_extra_cols(rest)?;
         let tokens = x.rows as i32;
         if let Some(Producer { kernel, operands, bytes }) = producer {
             let kernel = self.kernel(&format!("{kernel}.{}", type_name(x.dtype)))?;
-            let blocks = x.rows.div_ceil(kernel.tile) + Tail::blocks(riding, kernel);
-            let (jobs, tails) = (Jobs::<_, MOST_FUSED_JOBS>::new(&jobs), Jobs::<_>::new(riding));
+            let blocks = x.rows.div_ceil(kernel.tile) + ExtraCols::blocks(fused, kernel);
+            let (jobs, extras) = (Jobs::<_, MOST_FUSED_JOBS>::new(&jobs), Jobs::<_>::new(fused));
             return self.launch(
                 kernel.blocks(blocks, 1).moving(bytes),
-                &[&jobs, &tokens, &tails, &*operands],
+                &[&jobs, &tokens, &extras, &*operands],
             );
         }
         let kernel = self.lora_kernel("lora_project", x.dtype, width)?;
         for jobs in jobs.chunks(MOST_JOBS) {
-            let tails = std::mem::take(&mut riding);
-            let blocks = x.rows.div_ceil(kernel.tile) * jobs.len() + Tail::blocks(tails, kernel);
-            let (jobs, tails) = (Jobs::<_>::new(jobs), Jobs::<_>::new(tails));
-            self.launch(kernel.blocks(blocks, 1).moving(x.bytes()), &[&jobs, &tokens, &tails])?;
+            let extras = std::mem::take(&mut fused);
+            let blocks =
+                x.rows.div_ceil(kernel.tile) * jobs.len() + ExtraCols::blocks(extras, kernel);
+            let (jobs, extras) = (Jobs::<_>::new(jobs), Jobs::<_>::new(extras));
+            self.launch(kernel.blocks(blocks, 1).moving(x.bytes()), &[&jobs, &tokens, &extras])?;
         }
         Ok(())
     }
@@ -182,16 +188,16 @@ impl Cuda {
     pub(super) fn lora_backward(
         &mut self,
         producer: Option<Producer>,
-        operands: Backward<'_>,
+        operands: LoraBackward<'_>,
     ) -> Result<()> {
-        let Backward { x, dy, dx, adapters, temporaries } = operands;
+        let LoraBackward { x, dy, mut dx, adapters, temporaries } = operands;
         self.d_hidden(producer, operands)?;
         let width = Width::of(adapters);
         let (mut gradients, mut expansions) = (Vec::new(), Vec::new());
         for adapter in adapters {
             let (dy, d_hidden) = (adapter.outputs(dy), adapter.d_hidden(temporaries));
             if let Some(d_b) = adapter.d_b {
-                gradients.extend(width.gradients(dy, Mask::default(), adapter.hidden, d_b.t()));
+                gradients.extend(width.gradients(dy, RawMask::default(), adapter.hidden, d_b.t()));
             }
             if let Some(d_a) = adapter.d_a {
                 gradients.extend(width.gradients(x, adapter.mask, d_hidden, d_a.into()));
@@ -207,9 +213,10 @@ impl Cuda {
 
         let kernel = self.lora_kernel("lora_backward", x.dtype, width)?;
         let squares = x.rows.div_ceil(kernel.tile) * x.cols.div_ceil(kernel.tile);
-        let (mut gradients, mut dx) = (gradients.chunks(MOST_JOBS), dx);
+        let mut gradients = gradients.chunks(MOST_JOBS);
         while gradients.len() > 0 || dx.is_some() {
-            let (jobs, dx) = (gradients.next().unwrap_or_default(), dx.take());
+            let jobs = gradients.next().unwrap_or_default();
+            let dx = dx.take();
             let widest = jobs.iter().map(|job| job.channels as usize).fold(0, usize::max);
             let gradient_blocks = widest.div_ceil(kernel.tile) * jobs.len();
             let dx_blocks = dx.map_or(0, |_| squares.div_ceil(kernel.threads / 32));
@@ -229,10 +236,10 @@ impl Cuda {
         Ok(())
     }
 
-    fn d_hidden(&mut self, producer: Option<Producer>, operands: Backward<'_>) -> Result<()> {
-        let Backward { dy, adapters, temporaries, .. } = operands;
+    fn d_hidden(&mut self, producer: Option<Producer>, operands: LoraBackward<'_>) -> Result<()> {
+        let LoraBackward { dy, adapters, temporaries, .. } = operands;
         let width = Width::of_projections(adapters, producer.as_ref());
-        let jobs = |it: &Placed| width.backward(it, it.outputs(dy), it.d_hidden(temporaries));
+        let jobs = |it: &GpuAdapter| width.backward(it, it.outputs(dy), it.d_hidden(temporaries));
         let jobs: Vec<_> = adapters.iter().flat_map(jobs).collect();
         let tokens = dy.rows as i32;
         if let Some(Producer { kernel, operands, bytes }) = producer {

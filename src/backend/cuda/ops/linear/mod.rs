@@ -1,18 +1,17 @@
-//! Projections. Adapters and biases ride along in the base product as extra columns, the tails:
+//! Projections. Adapters and biases are added within the base product, as extra columns:
 //!
 //! ```text
 //! y = [x | hidden | 1] · [W | B | bias]ᵀ        hidden = scale · dropout(x) Aᵀ
 //! ```
 //!
-//! Quantised parts lie one below the other, so all of them take one product, for
-//! which the tail of `x` goes into the room beside it. Dense parts are multiplied where they
-//! lie, and the tails are a product of their own.
+//! Quantised parts are stacked and take one product, for which `x` needs its extra columns beside
+//! it. Dense parts are multiplied where they lie, and the extra columns are a product of their own.
 
 mod adapters;
+mod extra_cols;
 mod lora;
 mod operands;
 mod producer;
-mod tails;
 mod weights;
 
 use anyhow::Result;
@@ -22,9 +21,9 @@ pub use weights::expanded_length;
 
 use crate::backend::Matrix;
 use crate::backend::cuda::Cuda;
-use crate::backend::cuda::view::{Product, View};
+use crate::backend::cuda::view::{Gemm, GpuView};
 use crate::backend::op::{Linear, Weight};
-use operands::{Backward, placed};
+use operands::{LoraBackward, placed};
 use producer::Producer;
 
 impl Cuda {
@@ -36,37 +35,39 @@ impl Cuda {
         y: Option<Matrix>,
         residual: Option<Matrix>,
     ) -> Result<()> {
-        let (x, mut addend) = (self.view(linear.x)?, self.optional(residual)?);
-        let (temporaries, adapters) = (self.temporaries(linear)?, self.adapters(linear)?);
+        let x = self.view(linear.x)?;
+        let mut addend = self.optional(residual)?;
+        let temporaries = self.temporaries(linear)?;
+        let adapters = self.adapters(linear)?;
         let Temporaries { stacked, weights, mut inputs, .. } = temporaries;
-        let tail = Linear::extra_cols(linear.parts);
-        let has_room = stacked && linear.room >= tail;
-        if has_room {
-            inputs = self.view(Matrix { cols: x.cols + tail, ..linear.x })?;
+        let extra = Linear::needed_extra_cols(linear.parts);
+        let has_extra_cols = stacked && linear.extra_cols >= extra;
+        if has_extra_cols {
+            inputs = self.view(Matrix { cols: x.cols + extra, ..linear.x })?;
         }
-        let input_tail = inputs.slice_cols(x.cols, tail);
-        let weight_tail = weights.slice_cols(usize::from(stacked) * x.cols, tail);
-        let tails = (tail > 0 && y.is_some())
-            .then(|| self.tails(linear, &adapters, input_tail, weight_tail))
+        let input_extra = inputs.slice_cols(x.cols, extra);
+        let weight_extra = weights.slice_cols(usize::from(stacked) * x.cols, extra);
+        let extras = (extra > 0 && y.is_some())
+            .then(|| self.extras(linear, &adapters, input_extra, weight_extra))
             .transpose()?;
-        self.adapters_forward(producer, x, &adapters, &temporaries, tails.as_ref())?;
+        self.adapters_forward(producer, x, &adapters, &temporaries, extras.as_ref())?;
         let Some(y) = self.optional(y)? else { return Ok(()) };
 
         if stacked {
-            if !has_room {
+            if !has_extra_cols {
                 self.convert(Some(x), inputs.slice_cols(0, x.cols))?;
             }
             let weights = self.stacked_weights(linear, weights)?;
-            let [x, weights] = [inputs, weights].map(|it| it.slice_cols(0, x.cols + tail));
-            return self.multiply(Product::new(x, weights.t(), y).plus(addend));
+            let [x, weights] = [inputs, weights].map(|it| it.slice_cols(0, x.cols + extra));
+            return self.multiply(Gemm::new(x, weights.t(), y).plus(addend));
         }
-        if tail > 0 {
-            self.multiply(Product::new(input_tail, weight_tail.t(), y).plus(addend))?;
+        if extra > 0 {
+            self.multiply(Gemm::new(input_extra, weight_extra.t(), y).plus(addend))?;
             addend = Some(y);
         }
         for (first, weight) in self.dense_weights(linear.parts)? {
-            let part = |view: View| view.slice_cols(first, weight.rows);
-            self.multiply(Product::new(x, weight.t(), part(y)).plus(addend.map(part)))?;
+            let part = |view: GpuView| view.slice_cols(first, weight.rows);
+            self.multiply(Gemm::new(x, weight.t(), part(y)).plus(addend.map(part)))?;
         }
         Ok(())
     }
@@ -80,8 +81,9 @@ impl Cuda {
         dx: Option<Matrix>,
     ) -> Result<()> {
         let (x, dy, dx) = (self.view(linear.x)?, self.view(dy)?, self.optional(dx)?);
-        let (temporaries, adapters) = (self.temporaries(linear)?, self.adapters(linear)?);
-        let operands = Backward { x, dy, dx, adapters: &adapters, temporaries: &temporaries };
+        let temporaries = self.temporaries(linear)?;
+        let adapters = self.adapters(linear)?;
+        let operands = LoraBackward { x, dy, dx, adapters: &adapters, temporaries: &temporaries };
         self.adapters_backward(producer, operands)?;
         if let Some(dx) = dx {
             let weights = if temporaries.stacked {
@@ -92,7 +94,7 @@ impl Cuda {
             let mut addend = (!adapters.is_empty()).then_some(dx);
             for (first, weight) in weights {
                 let dy = dy.slice_cols(first, weight.rows);
-                self.multiply(Product::new(dy, weight, dx).plus(addend))?;
+                self.multiply(Gemm::new(dy, weight, dx).plus(addend))?;
                 addend = Some(dx);
             }
         }
@@ -103,7 +105,7 @@ impl Cuda {
             if let Weight::Dense(dense) = part.weight
                 && let Some(gradient) = self.optional(dense.gradient)?
             {
-                self.multiply(Product::new(dy.t(), x, gradient).accumulated())?;
+                self.multiply(Gemm::new(dy.t(), x, gradient).accumulated())?;
             }
             if let Some(gradient) = self.optional(part.bias.and_then(|bias| bias.gradient))? {
                 self.bias_gradient(dy, gradient)?;

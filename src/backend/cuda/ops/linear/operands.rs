@@ -3,50 +3,48 @@
 use anyhow::Result;
 
 use super::weights;
-use crate::backend::cuda::Cuda;
-use crate::backend::cuda::ops::scale::Mask;
-use crate::backend::cuda::scratch::Carver;
-use crate::backend::cuda::view::View;
+use crate::backend::cuda::ops::scale::RawMask;
+use crate::backend::cuda::{Bump, Cuda, GpuView};
 use crate::backend::op::{Adapter, Linear, Projection};
 use crate::backend::{DType, LinearShape};
 
 pub struct Temporaries {
-    /// Whether `weights` holds the weights before their tail, as it does for NF4.
+    /// Whether `weights` holds the weights before the extra columns, as it does for NF4.
     pub stacked: bool,
-    pub weights: View,
-    /// A copy of an `x` without room, then its tail. Also where plain adapters keep a masked `x`.
-    pub inputs: View,
-    pub d_hidden: View,
+    pub weights: GpuView,
+    /// For an `x` that has no extra columns: a copy with them. Also holds a masked `x`.
+    pub inputs: GpuView,
+    pub d_hidden: GpuView,
 }
 
 impl Temporaries {
-    pub fn new(carver: &mut Carver, shape: &LinearShape, tokens: usize, dtype: DType) -> Self {
+    pub fn new(bump: &mut Bump, shape: &LinearShape, tokens: usize, dtype: DType) -> Self {
         let saved = shape.saved_cols();
         Self {
             stacked: shape.quantized,
-            weights: weights::layout(carver, shape, dtype),
-            inputs: carver.matrix(tokens, shape.inputs + saved + Linear::BIAS_COLS, dtype),
-            d_hidden: carver.matrix(tokens, saved, dtype),
+            weights: weights::layout(bump, shape, dtype),
+            inputs: bump.matrix(tokens, shape.inputs + saved + Linear::BIAS_COLS, dtype),
+            d_hidden: bump.matrix(tokens, saved, dtype),
         }
     }
 }
 
 /// An adapter with its place in a projection.
-pub struct Placed {
-    pub a: View,
-    pub b: View,
-    pub d_a: Option<View>,
-    pub d_b: Option<View>,
+pub struct GpuAdapter {
+    pub a: GpuView,
+    pub b: GpuView,
+    pub d_a: Option<GpuView>,
+    pub d_b: Option<GpuView>,
     pub scale: f32,
-    pub mask: Mask,
+    pub mask: RawMask,
     pub first_output: usize,
     /// Its first column in `saved`, and in everything shaped like that.
     pub first_col: usize,
     /// Its columns of `saved`, without the padding.
-    pub hidden: View,
+    pub hidden: GpuView,
 }
 
-impl Placed {
+impl GpuAdapter {
     pub fn rank(&self) -> usize {
         self.a.rows
     }
@@ -56,22 +54,22 @@ impl Placed {
     }
 
     /// Its columns of a matrix that is as wide as the projection's output.
-    pub fn outputs(&self, of: View) -> View {
+    pub fn outputs(&self, of: GpuView) -> GpuView {
         of.slice_cols(self.first_output, self.b.rows)
     }
 
-    pub fn d_hidden(&self, temporaries: &Temporaries) -> View {
+    pub fn d_hidden(&self, temporaries: &Temporaries) -> GpuView {
         temporaries.d_hidden.slice_cols(self.first_col, self.rank())
     }
 }
 
 /// The operands of the adapters' backward pass.
 #[derive(Clone, Copy)]
-pub struct Backward<'a> {
-    pub x: View,
-    pub dy: View,
-    pub dx: Option<View>,
-    pub adapters: &'a [Placed],
+pub struct LoraBackward<'a> {
+    pub x: GpuView,
+    pub dy: GpuView,
+    pub dx: Option<GpuView>,
+    pub adapters: &'a [GpuAdapter],
     pub temporaries: &'a Temporaries,
 }
 
@@ -88,14 +86,15 @@ impl Cuda {
     pub(super) fn temporaries(&mut self, linear: Linear<'_>) -> Result<Temporaries> {
         let x = linear.x;
         let shape = linear.shape();
-        let carved = self.carve(|carver| Temporaries::new(carver, &shape, x.rows, x.dtype))?;
-        let Some(expanded) = linear.expanded else { return Ok(carved) };
-        Ok(Temporaries { weights: self.expanded(&shape, expanded)?, ..carved })
+        let in_scratch = self.in_scratch(|bump| Temporaries::new(bump, &shape, x.rows, x.dtype))?;
+        let Some(expanded) = linear.expanded else { return Ok(in_scratch) };
+        Ok(Temporaries { weights: self.expanded(&shape, expanded)?, ..in_scratch })
     }
 
-    pub(super) fn adapters(&self, linear: Linear<'_>) -> Result<Vec<Placed>> {
+    pub(super) fn adapters(&self, linear: Linear<'_>) -> Result<Vec<GpuAdapter>> {
         let Some(saved) = self.optional(linear.saved)? else { return Ok(Vec::new()) };
-        let (mut adapters, mut first_col) = (Vec::new(), 0);
+        let mut adapters = Vec::new();
+        let mut first_col = 0;
         for (part, first_output, _) in placed(linear.parts) {
             if let Some(adapter) = part.adapter {
                 adapters.push(self.place(adapter, first_output, saved, first_col)?);
@@ -109,11 +108,11 @@ impl Cuda {
         &self,
         adapter: Adapter,
         first_output: usize,
-        saved: View,
+        saved: GpuView,
         first_col: usize,
-    ) -> Result<Placed> {
+    ) -> Result<GpuAdapter> {
         let mask = self.mask(adapter.dropout)?;
-        Ok(Placed {
+        Ok(GpuAdapter {
             a: self.view(adapter.a.value)?,
             b: self.view(adapter.b.value)?,
             d_a: self.optional(adapter.a.gradient)?,

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::adapters::{suits_tensor_cores, suits_tensor_cores_backward};
 use crate::backend::cuda::Cuda;
-use crate::backend::cuda::ops::norm::team;
+use crate::backend::cuda::ops::norm::group_size;
 use crate::backend::cuda::view::RawView;
 use crate::backend::op::{Linear, NormKind, saved_cols};
 use crate::backend::{DType, Matrix, Op};
@@ -21,7 +21,7 @@ struct RmsNorm {
     y: RawView,
     weight: u64,
     width: i32,
-    team: i32,
+    group_size: i32,
     epsilon: f32,
 }
 
@@ -63,7 +63,7 @@ impl Cuda {
                     y: self.view(y)?.raw(),
                     weight: self.view(norm.weight.value)?.address,
                     width: i32::try_from(x.cols)?,
-                    team: team(x.cols, self.kernel("norm_forward")?) as i32,
+                    group_size: group_size(x.cols, self.kernel("norm_forward")?) as i32,
                     epsilon: norm.epsilon,
                 };
                 let bytes = self.view(x)?.bytes() + self.view(y)?.bytes();
@@ -81,7 +81,7 @@ impl Cuda {
         let collides = |a: &Matrix| a.cols > 0 && read.iter().flatten().any(|&b| a.overlaps(b));
         let fuses = has_few_ranks(linear)
             && !written.iter().flatten().any(collides)
-            && self.are_wide(read)?
+            && self.are_vectorizable(read)?
             && suits_tensor_cores(self.view(linear.x)?, &self.adapters(linear)?);
         Ok(fuses.then_some(producer))
     }
@@ -102,7 +102,7 @@ impl Cuda {
         let fuses = made == dy
             && has_few_ranks(linear)
             && adapters.iter().all(|it| whole_halves(it.first_output) && whole_halves(it.b.rows))
-            && self.are_wide([Some(x), Some(incoming), y])?
+            && self.are_vectorizable([Some(x), Some(incoming), y])?
             && suits_tensor_cores_backward(
                 [self.view(linear.x)?, self.view(dy)?],
                 self.optional(dx)?,
@@ -112,8 +112,8 @@ impl Cuda {
         Ok(fuses.then(|| Producer::new("activation_backward_project", operands)))
     }
 
-    fn are_wide<const N: usize>(&self, matrices: [Option<Matrix>; N]) -> Result<bool> {
+    fn are_vectorizable<const N: usize>(&self, matrices: [Option<Matrix>; N]) -> Result<bool> {
         let mut views = matrices.into_iter().flatten().map(|matrix| self.view(matrix));
-        views.try_fold(true, |all, view| Ok(all && view?.is_wide()))
+        views.try_fold(true, |all, view| Ok(all && view?.is_vectorizable()))
     }
 }

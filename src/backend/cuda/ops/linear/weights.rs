@@ -1,41 +1,35 @@
-//! A projection's weights as one matrix in the compute type, with room for their tail.
+//! A projection's weights as one matrix in the compute type, with their extra columns.
 
 use anyhow::Result;
 
 use super::operands::placed;
-use crate::backend::cuda::Cuda;
-use crate::backend::cuda::scratch::Carver;
-use crate::backend::cuda::view::View;
+use crate::backend::cuda::{Bump, Cuda, GpuView};
 use crate::backend::op::{Linear, Parameter, Projection, Weight};
 use crate::backend::{DType, LinearShape, Matrix};
 
-/// The parts one below the other, each row followed by its tail. Dense parts have the tails alone.
-pub fn layout(carver: &mut Carver, shape: &LinearShape, dtype: DType) -> View {
+/// The parts one below the other, each with its extra columns. Dense parts have only those.
+pub fn layout(bump: &mut Bump, shape: &LinearShape, dtype: DType) -> GpuView {
     let cols = usize::from(shape.quantized) * shape.inputs + shape.saved_cols() + Linear::BIAS_COLS;
-    carver.matrix(shape.outputs(), cols, dtype)
+    bump.matrix(shape.outputs(), cols, dtype)
 }
 
 /// Kept weights lie just as those made for one pass do, and so give the same bits. Dense
 /// weights need no second copy.
 pub fn expanded_length(shape: &LinearShape, dtype: DType) -> usize {
-    let bytes = Carver::measure(|carver| layout(carver, shape, dtype));
+    let bytes = Bump::measure(|bump| layout(bump, shape, dtype));
     if shape.quantized { bytes / dtype.bytes() } else { 0 }
 }
 
 impl Cuda {
-    pub(in crate::backend::cuda) fn expand(
-        &mut self,
-        parts: &[Projection],
-        y: Matrix,
-    ) -> Result<()> {
+    pub(crate) fn expand(&mut self, parts: &[Projection], y: Matrix) -> Result<()> {
         self.stack_weights(parts, self.expanded(&LinearShape::of(parts), y)?)
     }
 
-    pub(super) fn expanded(&self, shape: &LinearShape, vector: Matrix) -> Result<View> {
-        Ok(layout(&mut Carver::at(self.view(vector)?.address), shape, vector.dtype))
+    pub(super) fn expanded(&self, shape: &LinearShape, vector: Matrix) -> Result<GpuView> {
+        Ok(layout(&mut Bump::at(self.view(vector)?.address), shape, vector.dtype))
     }
 
-    pub(super) fn stack_weights(&mut self, parts: &[Projection], weights: View) -> Result<()> {
+    pub(super) fn stack_weights(&mut self, parts: &[Projection], weights: GpuView) -> Result<()> {
         let mut quantized = Vec::new();
         for (part, first, outputs) in placed(parts) {
             let to = weights.slice_rows(first, outputs).slice_cols(0, part.weight.shape().1);
@@ -48,7 +42,11 @@ impl Cuda {
     }
 
     /// The stacked weights, written now unless they are kept.
-    pub(super) fn stacked_weights(&mut self, linear: Linear<'_>, weights: View) -> Result<View> {
+    pub(super) fn stacked_weights(
+        &mut self,
+        linear: Linear<'_>,
+        weights: GpuView,
+    ) -> Result<GpuView> {
         if linear.expanded.is_none() {
             self.stack_weights(linear.parts, weights)?;
         }
@@ -57,17 +55,13 @@ impl Cuda {
 
     /// The dense parts' weights, each with its first output. Parts that lie one below the other in
     /// one buffer are joined, and so take one product.
-    pub(super) fn dense_weights(&self, parts: &[Projection]) -> Result<Vec<(usize, View)>> {
+    pub(super) fn dense_weights(&self, parts: &[Projection]) -> Result<Vec<(usize, GpuView)>> {
         let mut joined: Vec<(usize, Matrix)> = Vec::new();
         for (part, first, _) in placed(parts) {
             let Weight::Dense(Parameter { value, .. }) = part.weight else { continue };
             let continues = |above: &Matrix| {
-                value
-                    == Matrix {
-                        offset: above.offset + above.rows * above.stride,
-                        rows: value.rows,
-                        ..*above
-                    }
+                let offset = above.offset + above.rows * above.stride;
+                value == Matrix { offset, rows: value.rows, ..*above }
             };
             match joined.last_mut() {
                 Some((_, above)) if continues(above) => above.rows += value.rows,

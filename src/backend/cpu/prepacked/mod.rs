@@ -10,11 +10,10 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::memory::Memory;
-use super::pack::{PANEL, Packer, Source, panel_words, steps};
+use super::pack::{PANEL, Packable, Packer, panel_words, steps};
 use super::simd::{FETCH_ROWS, Panel};
 use super::view::{Arena, LINE, View, run};
-use super::{Engine, Isa};
+use super::{CpuEngine, Isa, Memory};
 use crate::backend::DType::{self, F32};
 use crate::backend::{ExpandedLength, LinearShape, Matrix};
 
@@ -34,8 +33,8 @@ fn length(isa: Isa, shape: &LinearShape, compute: DType) -> usize {
     shape.parts.iter().map(both).sum::<usize>() * 4 / compute.bytes()
 }
 
-/// Whether kept panels beat packing. With too few tokens to fetch them ahead, AVX2's narrow tiles
-/// wait for main memory at every step.
+/// Whether prepacked panels beat packing. With too few tokens to fetch them ahead, AVX2's narrow
+/// tiles wait for main memory at every step.
 pub fn is_faster(isa: Isa, tokens: usize) -> bool {
     isa != Isa::Avx2 || tokens >= FETCH_ROWS
 }
@@ -56,15 +55,16 @@ impl<'a> Panels<'a> {
 
     fn get(&self, depth: Range<usize>, cols: Range<usize>, dtype: DType) -> Panel<'a> {
         assert!(depth.start.is_multiple_of(PANEL));
-        let (width, place) = (cols.len().next_multiple_of(LINE), self.place(cols, dtype));
+        let width = cols.len().next_multiple_of(LINE);
+        let place = self.place(cols, dtype);
         let whole = Panel { words: place.reshape(width), dtype, next: 4 * place.cols() };
         whole.slice_steps(steps(depth.start, dtype)..steps(depth.end, dtype))
     }
 }
 
-/// A block of a matrix whose panels are kept.
+/// A block of a matrix whose panels are prepacked.
 #[derive(Clone, Copy)]
-pub struct Kept<'a> {
+pub struct Prepacked<'a> {
     plain: Panels<'a>,
     transposed: Panels<'a>,
     /// The block's first row and column.
@@ -72,7 +72,7 @@ pub struct Kept<'a> {
     pub shape: (usize, usize),
 }
 
-impl<'a> Kept<'a> {
+impl<'a> Prepacked<'a> {
     /// The parts' weights within an expanded vector. `dtype` is the operand type.
     pub fn parts(
         memory: &'a Memory,
@@ -87,7 +87,8 @@ impl<'a> Kept<'a> {
             rest = rest.slice_cols(words.cols()..rest.cols());
             Panels { words, depth }
         };
-        let (inputs, outputs) = (shape.inputs, shape.parts.iter().map(|part| part.0));
+        let inputs = shape.inputs;
+        let outputs = shape.parts.iter().map(|part| part.0);
         let transposed: Vec<_> = outputs.clone().map(|outputs| take(inputs, outputs)).collect();
         let part = |(outputs, transposed)| Self {
             plain: take(outputs, inputs),
@@ -112,23 +113,25 @@ impl<'a> Kept<'a> {
     }
 
     /// Packs every panel of a whole matrix.
-    pub fn fill(&self, engine: &mut Engine, dtype: DType, weight: Source<'_>) -> Result<()> {
-        let (simd, (rows, cols)) = (engine.simd, self.shape);
-        let (forward, staging) = (rows.div_ceil(PANEL), Packer::words(0, 0, dtype));
-        engine.team.run(forward + cols.div_ceil(PANEL), staging, &|arena, tasks| {
+    pub fn fill(&self, engine: &mut CpuEngine, dtype: DType, weight: Packable<'_>) -> Result<()> {
+        let simd = engine.simd;
+        let (rows, cols) = self.shape;
+        let forward = rows.div_ceil(PANEL);
+        let staging = Packer::words(0, 0, dtype);
+        engine.workers.run(forward + cols.div_ceil(PANEL), staging, &|arena, tasks| {
             let mut packer = Packer::new(simd, dtype, arena.0);
             for task in tasks {
                 if task < forward {
                     let rows = run(rows, PANEL, task);
                     let block = weight.block(rows.clone(), 0..cols);
-                    self.transposed.place(rows, dtype).update(0, |room| {
-                        packer.transposed_panel(&block, &mut Arena(room));
+                    self.transposed.place(rows, dtype).update(0, |buffer| {
+                        packer.transposed_panel(&block, &mut Arena(buffer));
                     });
                 } else {
                     let cols = run(cols, PANEL, task - forward);
                     let block = weight.block(0..rows, cols.clone());
-                    self.plain.place(cols, dtype).update(0, |room| {
-                        packer.panel(&block, &mut Arena(room));
+                    self.plain.place(cols, dtype).update(0, |buffer| {
+                        packer.panel(&block, &mut Arena(buffer));
                     });
                 }
             }

@@ -1,9 +1,17 @@
-//! The dense arithmetic rates that NVIDIA states for common cards.
+//! What differs between cards and generations. A new card needs a row of [`CARDS`], and no more.
 
 use crate::backend::DType;
 
-/// Words of the device's name, then TFLOP/s for 16-bit products summed in float32, and for float32.
-/// A longer name comes before the name that it contains.
+/// Ampere's compute capability, which the general kernels need.
+pub const OLDEST_CAPABILITY: (u32, u32) = (8, 0);
+
+/// The oldest cuBLASLt with kernels for this compute capability. Blackwell's came with 12.8.
+pub fn oldest_cublas((major, _): (u32, u32)) -> (usize, usize) {
+    if major >= 10 { (12, 8) } else { (12, 0) }
+}
+
+/// NVIDIA's datasheets: words of the device's name, then dense TFLOP/s for 16-bit products summed
+/// in float32, and for float32. A longer name comes before the name that it contains.
 const CARDS: [(&str, f64, f64); 21] = [
     ("H100 PCIe", 756.0, 51.0),
     ("H100 NVL", 835.0, 60.0),
@@ -35,8 +43,8 @@ pub fn peak_flops(name: &str, dtype: DType) -> Option<f64> {
     if ["MIG", "Laptop", "D"].into_iter().any(has) {
         return None;
     }
-    let &(_, narrow, wide) = CARDS.iter().find(|card| card.0.split(' ').all(has))?;
-    Some(1e12 * if dtype == DType::F32 { wide } else { narrow })
+    let &(_, half, single) = CARDS.iter().find(|card| card.0.split(' ').all(has))?;
+    Some(1e12 * if dtype == DType::F32 { single } else { half })
 }
 
 #[cfg(test)]

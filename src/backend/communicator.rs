@@ -1,4 +1,4 @@
-//! A device's own way to reach the devices of other processes.
+//! Collectives between the devices of several processes, as NCCL has them.
 
 use anyhow::Result;
 
@@ -18,15 +18,15 @@ pub enum Collective {
     Broadcast,
 }
 
-pub trait Links {
-    /// Of the library behind them, which this loads.
+pub trait Communicator {
+    /// Of the library behind it, which this loads.
     fn version(&mut self) -> Result<String>;
 
     /// Made by one rank, for all to join with.
-    fn invite(&mut self) -> Result<Vec<u8>>;
+    fn unique_id(&mut self) -> Result<Vec<u8>>;
 
     /// Returns once all ranks have joined.
-    fn join(&mut self, invitation: &[u8], rank: usize, ranks: usize) -> Result<()>;
+    fn init_rank(&mut self, unique_id: &[u8], rank: usize, world_size: usize) -> Result<()>;
 
     /// Takes its place in the order of the device's work, and returns once it is done.
     fn collective(&mut self, kind: Collective, vector: Matrix) -> Result<()>;

@@ -1,4 +1,4 @@
-//! Kept panels against packing in every pass, on every path that this processor runs.
+//! Prepacked panels against packing in every pass, on every path that this processor runs.
 
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -13,7 +13,7 @@ use crate::backend::op::{Adapter, Linear, Op, Parameter, Projection, Weight, sav
 use crate::backend::{Device, Dropout, Purpose, mix};
 
 #[derive(Clone, Copy, Debug)]
-struct Part {
+struct PartSpec {
     outputs: usize,
     /// 0 for no adapter.
     rank: usize,
@@ -23,7 +23,7 @@ struct Part {
 }
 
 /// Seeded operands for passes of `tokens` rows.
-struct Rig {
+struct PackingRig {
     device: Device,
     dtype: DType,
     tokens: usize,
@@ -31,7 +31,7 @@ struct Rig {
     draws: u32,
 }
 
-impl Rig {
+impl PackingRig {
     fn new(isa: Isa, threads: usize, dtype: DType, (tokens, inputs): (usize, usize)) -> Self {
         let device = Device::new(Box::new(Cpu::new(threads, isa).unwrap()));
         Self { device, dtype, tokens, inputs, draws: 0 }
@@ -61,7 +61,7 @@ impl Rig {
         Parameter { value, gradient: Some(self.random(rows, cols, F32)) }
     }
 
-    fn weight(&mut self, part: &Part) -> Weight {
+    fn weight(&mut self, part: &PartSpec) -> Weight {
         let (rows, cols) = (part.outputs, self.inputs);
         if !part.quantized {
             return Weight::Dense(Parameter::frozen(self.random(rows, cols, self.dtype)));
@@ -71,7 +71,7 @@ impl Rig {
         Weight::Nf4(Nf4Weight { rows, cols, codes, scales })
     }
 
-    fn projection(&mut self, part: &Part) -> Projection {
+    fn projection(&mut self, part: &PartSpec) -> Projection {
         let row_keys = self.random(self.tokens, 1, U32);
         let adapter = (part.rank > 0).then(|| Adapter {
             a: self.trained(part.rank, self.inputs),
@@ -118,25 +118,25 @@ fn size(end: usize) -> impl Strategy<Value = usize> {
     prop_oneof![1 => select(&[PANEL, 2 * PANEL]), 2 => 1..end]
 }
 
-fn parts(outputs: impl Strategy<Value = usize>) -> impl Strategy<Value = Vec<Part>> {
-    let part = (outputs, select(&[0, 1, 16, 19]), any::<[bool; 3]>()).prop_map(
-        |(outputs, rank, [quantized, bias, dropout])| Part {
-            outputs,
-            rank,
-            quantized,
-            bias,
-            dropout,
-        },
-    );
+fn parts(outputs: impl Strategy<Value = usize>) -> impl Strategy<Value = Vec<PartSpec>> {
+    let part = |(outputs, rank, [quantized, bias, dropout]): (_, _, [bool; 3])| PartSpec {
+        outputs,
+        rank,
+        quantized,
+        bias,
+        dropout,
+    };
+    let part = (outputs, select(&[0, 1, 16, 19]), any::<[bool; 3]>()).prop_map(part);
     prop::collection::vec(part, 1..4)
 }
 
-fn keeping_changes_no_bit(shape: (usize, usize), parts: &[Part], threads: usize) {
+fn keeping_changes_no_bit(shape: (usize, usize), parts: &[PartSpec], threads: usize) {
     for isa in Isa::available() {
         for dtype in COMPUTE_TYPES {
-            let mut rig = Rig::new(isa, threads, dtype, shape);
+            let mut rig = PackingRig::new(isa, threads, dtype, shape);
             let parts: Vec<_> = parts.iter().map(|part| rig.projection(part)).collect();
-            let (packed, expanded) = (rig.passes(&parts, None), rig.expand(&parts));
+            let packed = rig.passes(&parts, None);
+            let expanded = rig.expand(&parts);
             assert!(packed[..2].iter().flat_map(|it| dtype.decode(it)).all(f32::is_finite));
             assert!(rig.passes(&parts, Some(expanded)) == packed, "{isa:?} {dtype:?}");
         }
@@ -158,15 +158,20 @@ proptest! {
 
 #[test]
 fn keeping_changes_no_bit_over_several_passes_and_regions() {
-    let part =
-        |outputs, rank, quantized| Part { outputs, rank, quantized, bias: false, dropout: true };
+    let part = |outputs, rank, quantized| PartSpec {
+        outputs,
+        rank,
+        quantized,
+        bias: false,
+        dropout: true,
+    };
     keeping_changes_no_bit((FETCH_ROWS, 2401), &[part(70, 1, true), part(3, 0, false)], 2);
     keeping_changes_no_bit((FETCH_ROWS, 67), &[part(4101, 0, true), part(131, 4, false)], 3);
 }
 
 #[test]
 fn kept_panels_are_read_in_place_of_the_weights_wherever_they_are_faster() {
-    let parts = [(70, true), (9, false)].map(|(outputs, quantized)| Part {
+    let parts = [(70, true), (9, false)].map(|(outputs, quantized)| PartSpec {
         outputs,
         rank: 0,
         quantized,
@@ -176,7 +181,7 @@ fn kept_panels_are_read_in_place_of_the_weights_wherever_they_are_faster() {
     for isa in Isa::available() {
         for dtype in COMPUTE_TYPES {
             for tokens in [1, FETCH_ROWS] {
-                let mut rig = Rig::new(isa, 2, dtype, (tokens, 65));
+                let mut rig = PackingRig::new(isa, 2, dtype, (tokens, 65));
                 let [kept, stored] = [(); 2].map(|()| parts.map(|part| rig.projection(&part)));
                 let [of_kept, of_stored] = [kept, stored].map(|parts| rig.passes(&parts, None));
                 assert!(of_kept[0] != of_stored[0] && of_kept[1] != of_stored[1]);

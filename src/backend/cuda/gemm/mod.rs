@@ -1,7 +1,7 @@
-//! Matrix products. cuBLASLt's algorithm is chosen once for each shape and band of token counts.
+//! Matrix products. cuBLASLt's algorithm is chosen once for each shape and bucket of token counts.
 //!
 //! The bits of a result depend on its shape alone: not on timings, nor on the order in which a run
-//! meets its shapes. A shape met before takes no wait, allocation or timing.
+//! meets its shapes. A shape met before needs no wait, allocation or timing.
 
 mod equality;
 mod timing;
@@ -11,11 +11,11 @@ use std::sync::Once;
 
 use anyhow::{Context, Result};
 
-use super::cublas::{Algorithm, LONGEST_OPERAND, Problem, Shape, Workspace};
-use super::driver::Memory;
-use super::view::{Product, raw_or_absent};
+use super::cublas::{Algorithm, GemmShape, LONGEST_OPERAND, Problem, Workspace};
+use super::driver::Allocation;
+use super::view::{Gemm, raw_or_absent};
 use super::{Cuda, LEAST_WORKSPACE_BYTES};
-use crate::backend::Work;
+use crate::backend::Workload;
 
 /// The number of tokens changes with each micro-batch, and a step makes some twenty plans for it.
 const MOST_PLANS: usize = 8192;
@@ -25,13 +25,13 @@ const LEAST_TIMED_FLOPS: f64 = 1e10;
 
 pub struct Choices {
     least_timed_flops: f64,
-    /// By the shape at a band's end.
-    bands: HashMap<Shape, Band>,
-    plans: HashMap<Shape, Plan>,
+    /// By the shape at a bucket's end.
+    buckets: HashMap<GemmShape, Bucket>,
+    plans: HashMap<GemmShape, GemmPlan>,
 }
 
 #[derive(Clone)]
-struct Band {
+struct Bucket {
     /// In the heuristic's order.
     suggested: Vec<Algorithm>,
     /// Has the bits of the first, and took less time.
@@ -39,11 +39,11 @@ struct Band {
 }
 
 /// How to multiply at one token count.
-struct Plan {
+struct GemmPlan {
     problem: Problem,
     /// To be tried in turn.
     algorithms: Vec<Algorithm>,
-    /// Whether the band's algorithms all refused, and the heuristic was asked at this very size.
+    /// Whether the bucket's algorithms all refused, and the heuristic was asked at this very size.
     asked: bool,
 }
 
@@ -55,33 +55,35 @@ impl Choices {
             flops.with_context(|| format!("{NAME} is {text:?}, not a number such as 1e10 or inf"))
         });
         let least_timed_flops = stated.transpose()?.unwrap_or(LEAST_TIMED_FLOPS);
-        Ok(Self { least_timed_flops, bands: HashMap::new(), plans: HashMap::new() })
+        Ok(Self { least_timed_flops, buckets: HashMap::new(), plans: HashMap::new() })
     }
 }
 
-/// Bands end at the powers of two up to 128, then at whole tiles of 128 and four to a doubling.
-fn band_end(tokens: usize) -> usize {
+/// Buckets end at the powers of two up to 128, then at whole tiles of 128 and four to a doubling.
+fn bucket_end(tokens: usize) -> usize {
     let power = tokens.next_power_of_two();
     tokens.next_multiple_of((power / 8).max(power.min(128)))
 }
 
 impl Cuda {
-    pub(super) fn multiply(&mut self, product: Product) -> Result<()> {
+    pub(super) fn multiply(&mut self, product: Gemm) -> Result<()> {
         if let Some(halves) = product.halves(LONGEST_OPERAND) {
             return halves.into_iter().try_for_each(|half| self.multiply(half));
         }
-        let Product { d, .. } = product;
+        let Gemm { d, .. } = product;
         let name = || format!("product {} x {} x {}", d.rows, product.depth(), d.cols);
-        self.profiled(name, Some(Work::Flops(product.flops())), |cuda| cuda.multiply_whole(product))
+        self.profiled(name, Some(Workload::Flops(product.flops())), |cuda| {
+            cuda.multiply_whole(product)
+        })
     }
 
-    fn multiply_whole(&mut self, product: Product) -> Result<()> {
+    fn multiply_whole(&mut self, product: Gemm) -> Result<()> {
         let memory = match &mut self.workspace {
             Some(memory) => memory,
-            none => none.insert(Memory::device(self.context.driver, LEAST_WORKSPACE_BYTES)?),
+            none => none.insert(Allocation::device(self.context.driver, LEAST_WORKSPACE_BYTES)?),
         };
         let workspace = Workspace { address: memory.address, bytes: memory.bytes };
-        let shape = Shape::new(product, workspace);
+        let shape = GemmShape::new(product, workspace);
         let mut plan = match self.choices.plans.remove(&shape) {
             Some(plan) => plan,
             None => self.plan(product, workspace)?,
@@ -98,7 +100,7 @@ impl Cuda {
         if done { Ok(()) } else { self.multiply_slowly(product) }
     }
 
-    fn follow(&self, plan: &Plan, product: Product, workspace: Workspace) -> Result<bool> {
+    fn follow(&self, plan: &GemmPlan, product: Gemm, workspace: Workspace) -> Result<bool> {
         for algorithm in &plan.algorithms {
             if self.cublas.run(&plan.problem, algorithm, product, workspace, &self.stream)? {
                 return Ok(true);
@@ -107,9 +109,9 @@ impl Cuda {
         Ok(false)
     }
 
-    fn plan(&mut self, product: Product, workspace: Workspace) -> Result<Plan> {
-        let Band { suggested, faster } = self.band(product, workspace)?;
-        let problem = self.cublas.problem(Shape::new(product, workspace))?;
+    fn plan(&mut self, product: Gemm, workspace: Workspace) -> Result<GemmPlan> {
+        let Bucket { suggested, faster } = self.bucket(product, workspace)?;
+        let problem = self.cublas.problem(GemmShape::new(product, workspace))?;
         let accepts = |algorithm: &Algorithm| self.cublas.accepts(&problem, algorithm);
         let unsplit = |algorithm: &Algorithm| self.cublas.accepts_unsplit(&problem, algorithm);
         let faster = faster.filter(|faster| unsplit(faster) && unsplit(&suggested[0]));
@@ -119,14 +121,14 @@ impl Cuda {
             Some(later) => vec![suggested[later]],
             None => Vec::new(),
         };
-        Ok(Plan { problem, algorithms, asked: false })
+        Ok(GemmPlan { problem, algorithms, asked: false })
     }
 
-    fn band(&mut self, product: Product, workspace: Workspace) -> Result<Band> {
-        let at_end = product.with_tokens(band_end(product.tokens()));
-        let shape = Shape::new(at_end, workspace);
-        if let Some(band) = self.choices.bands.get(&shape) {
-            return Ok(band.clone());
+    fn bucket(&mut self, product: Gemm, workspace: Workspace) -> Result<Bucket> {
+        let at_end = product.with_tokens(bucket_end(product.tokens()));
+        let shape = GemmShape::new(at_end, workspace);
+        if let Some(bucket) = self.choices.buckets.get(&shape) {
+            return Ok(bucket.clone());
         }
         let suggested = self.cublas.suggest(&self.cublas.problem(shape)?, CANDIDATES)?;
         let mut faster = None;
@@ -134,13 +136,13 @@ impl Cuda {
             let equals = self.equals_of_the_first(&suggested, product, workspace)?;
             faster = self.faster_than_the_first(&equals, product, workspace)?;
         }
-        let band = Band { suggested, faster };
-        self.choices.bands.insert(shape, band.clone());
-        Ok(band)
+        let bucket = Bucket { suggested, faster };
+        self.choices.buckets.insert(shape, bucket.clone());
+        Ok(bucket)
     }
 
-    fn multiply_slowly(&mut self, product: Product) -> Result<()> {
-        let Product { a, b, scale, c, d } = product;
+    fn multiply_slowly(&mut self, product: Gemm) -> Result<()> {
+        let Gemm { a, b, scale, c, d } = product;
         let depth = product.depth();
         static NOTICE: Once = Once::new();
         NOTICE.call_once(|| {
@@ -171,12 +173,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_band_holds_its_own_end_and_is_at_most_a_quarter_or_a_tile_wide() {
+    fn a_bucket_holds_its_own_end_and_is_at_most_a_quarter_or_a_tile_wide() {
         for tokens in 1..40_000 {
-            let end = band_end(tokens);
-            assert_eq!(band_end(end), end);
+            let end = bucket_end(tokens);
+            assert_eq!(bucket_end(end), end);
             assert!((tokens..tokens + 128.max(tokens / 4)).contains(&end), "{tokens}: {end}");
         }
-        assert_eq!([1, 3, 65, 129, 4096, 4097].map(band_end), [1, 4, 128, 256, 4096, 5120]);
+        assert_eq!([1, 3, 65, 129, 4096, 4097].map(bucket_end), [1, 4, 128, 256, 4096, 5120]);
     }
 }

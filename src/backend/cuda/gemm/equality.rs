@@ -10,10 +10,9 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::backend::cuda::Cuda;
-use crate::backend::cuda::cublas::{Algorithm, Shape, UNSPLIT_WORKSPACE_BYTES, Workspace};
-use crate::backend::cuda::scratch::Carver;
-use crate::backend::cuda::view::{Operand, Product, View};
+use crate::backend::cuda::cublas::{Algorithm, GemmShape, UNSPLIT_WORKSPACE_BYTES, Workspace};
+use crate::backend::cuda::view::{Gemm, GpuView, Operand};
+use crate::backend::cuda::{Bump, Cuda};
 
 /// With depths below `3 * TILE_DEPTH`, a float32 trial fits in the least workspace.
 const SIDE: usize = 128;
@@ -25,7 +24,7 @@ impl Cuda {
     pub(super) fn equals_of_the_first(
         &mut self,
         suggested: &[Algorithm],
-        product: Product,
+        product: Gemm,
         workspace: Workspace,
     ) -> Result<Vec<Algorithm>> {
         let unsplit = |algorithm: &Algorithm| !self.cublas.may_split_sums(algorithm);
@@ -48,15 +47,15 @@ impl Cuda {
     fn trial(
         &mut self,
         algorithms: &[Algorithm],
-        like: Product,
+        like: Gemm,
         depth: usize,
         workspace: Workspace,
     ) -> Result<Vec<Option<Vec<u8>>>> {
         let workspace = Workspace { bytes: UNSPLIT_WORKSPACE_BYTES, ..workspace };
-        let mut carver = Carver::at(workspace.address + workspace.bytes as u64);
+        let mut bump = Bump::at(workspace.address + workspace.bytes as u64);
         let mut place = |like: Operand, rows, cols| {
             let (rows, cols) = if like.transposed { (cols, rows) } else { (rows, cols) };
-            Operand { view: carver.matrix(rows, cols, like.view.dtype), ..like }
+            Operand { view: bump.matrix(rows, cols, like.view.dtype), ..like }
         };
         let (a, b) = (place(like.a, SIDE, depth), place(like.b, depth, SIDE));
         let [c, d] = [(); 2].map(|()| place(like.d.into(), SIDE, SIDE).view);
@@ -66,8 +65,8 @@ impl Cuda {
         self.fill(c.into(), |row, col| addend[row * SIDE + col])?;
         // A power of two would hide where the scale is rounded.
         let scale = if like.scale == 1.0 { 1.0 } else { 0.7 };
-        let product = Product::new(a, b, d).times(scale).plus(like.c.and(Some(c)));
-        let problem = self.cublas.problem(Shape::new(product, workspace))?;
+        let product = Gemm::new(a, b, d).times(scale).plus(like.c.and(Some(c)));
+        let problem = self.cublas.problem(GemmShape::new(product, workspace))?;
         let result = |algorithm| {
             let ran = self.cublas.accepts(&problem, algorithm)
                 && self.cublas.run(&problem, algorithm, product, workspace, &self.stream)?;
@@ -78,7 +77,7 @@ impl Cuda {
     }
 
     fn fill(&mut self, operand: Operand, value: impl Fn(usize, usize) -> f32) -> Result<()> {
-        let View { address, rows, cols, stride, dtype } = operand.view;
+        let GpuView { address, rows, cols, stride, dtype } = operand.view;
         let stored = (0..rows * stride).map(|at| match (at / stride, at % stride) {
             (_, col) if col >= cols => 0.0,
             (row, col) if operand.transposed => value(col, row),
@@ -90,7 +89,7 @@ impl Cuda {
 
 /// Kernels differ in where they put the part of the depth that fills no whole tile. A fixed depth
 /// keeps that part. Where the depth is the token count, it is absent, whole instructions, or odd.
-fn depths(product: Product) -> Vec<usize> {
+fn depths(product: Gemm) -> Vec<usize> {
     let depth = product.depth();
     if product.a.transposed {
         [0, 80, 211].map(|rest| 2 * TILE_DEPTH + rest).into()

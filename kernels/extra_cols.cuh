@@ -1,10 +1,10 @@
-// The extra columns by which adapters and biases ride along in a projection's matrix product.
+// The extra columns that add adapters and biases within a projection's matrix product.
 #pragma once
 #include "common.cuh"
 
-// A tail holds `source` from column `at`, four bias columns from `bias_col`, and zeros elsewhere.
-struct Tail {
-    View source, tail;
+// `extra` holds `source` from column `at`, four bias columns from `bias_col`, and zeros elsewhere.
+struct ExtraCols {
+    View source, extra;
     const float* bias;
     int rows, cols, source_cols, at, bias_col;
     int ones;  // The input's side: its bias columns are ones.
@@ -12,9 +12,9 @@ struct Tail {
 
 // The work of the blocks from `first_block` on, of which each job has equally many.
 // A bias is split into four terms of the compute type, which add up to its float32 value.
-INLINE void write_tails(const Jobs<Tail>& jobs, u32 first_block) {
+INLINE void write_extra_cols(const Jobs<ExtraCols>& jobs, u32 first_block) {
     u32 block = blockIdx.x - first_block, step = (gridDim.x - first_block) / jobs.count * blockDim.x;
-    const Tail job = jobs.list[block % jobs.count];
+    const ExtraCols job = jobs.list[block % jobs.count];
     u32 runs = job.cols / 4;
     ROLLED for (u32 item = block / jobs.count * blockDim.x + threadIdx.x; item < job.rows * runs; item += step) {
         int row = item / runs, col = item % runs * 4;
@@ -22,11 +22,11 @@ INLINE void write_tails(const Jobs<Tail>& jobs, u32 first_block) {
         if (col == job.bias_col) {
             float rest = job.bias ? job.bias[row] : 0;
             UNROLL for (int i = 0; i < 4; i++) {
-                float term = job.tail.type == F32 ? rest : unpack(job.tail.type, pack(job.tail.type, rest, 0)).x;
+                float term = job.extra.type == F32 ? rest : unpack(job.extra.type, pack(job.extra.type, rest, 0)).x;
                 values[i] = job.ones ? 1 : term;
                 rest -= term;
             }
         }
-        store(job.tail, row, col, 4, values);
+        store(job.extra, row, col, 4, values);
     }
 }
