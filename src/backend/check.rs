@@ -45,6 +45,26 @@ impl<'a> Checked<'a> {
     }
 }
 
+/// A view that an operation names.
+#[derive(Clone, Copy, Debug)]
+pub struct Access {
+    pub view: Matrix,
+    /// Whether it is an input, whose values matter.
+    pub reads: bool,
+}
+
+pub(super) fn accesses(op: &Op<'_>) -> Result<Vec<Access>> {
+    let Accesses { reads, writes } = Accesses::of(op)?;
+    let unread = match op {
+        Op::LinearBackward { linear, .. } if !linear.parts.iter().any(|it| it.is_trained()) => {
+            Some(linear.x)
+        }
+        _ => None,
+    };
+    let inputs = reads.into_iter().map(|view| Access { view, reads: Some(view) != unread });
+    Ok(inputs.chain(writes.into_iter().map(|view| Access { view, reads: false })).collect())
+}
+
 fn shaped(view: Matrix, shape: (usize, usize), dtype: DType) -> Result<Matrix> {
     ensure!(view.shape() == shape && view.dtype == dtype, "{view:?} is not {dtype:?} {shape:?}");
     ensure!(view.elements() > 0 && view.stride >= view.cols, "{view:?} is empty or folded");

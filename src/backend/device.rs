@@ -8,6 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
 
+use super::check::{Access, accesses};
 use super::dry::Dry;
 use super::{
     Backend, BufferId, Checked, Collective, Communicator, DType, ExpandedLength, Extents,
@@ -51,12 +52,20 @@ pub struct Device {
     buffers: Vec<Option<(usize, Purpose)>>,
     timings: Option<Timings>,
     dry: bool,
+    trace: Option<Vec<Vec<Access>>>,
     calls: Arc<AtomicU64>,
 }
 
 impl Device {
     pub fn new(backend: Box<dyn Backend>) -> Self {
-        Self { backend, buffers: Vec::new(), timings: None, dry: false, calls: Arc::default() }
+        Self {
+            backend,
+            buffers: Vec::new(),
+            timings: None,
+            dry: false,
+            trace: None,
+            calls: Arc::default(),
+        }
     }
 
     /// A device that only counts what is allocated on it.
@@ -172,6 +181,9 @@ impl Device {
     }
 
     pub fn run(&mut self, op: Op<'_>) -> Result<()> {
+        if let Some(trace) = &mut self.trace {
+            return accesses(&op).map(|all| trace.push(all)).context(op.name());
+        }
         let checked = self.check(&op)?;
         self.execute(op.name(), |backend| backend.run(checked))
     }
@@ -180,8 +192,22 @@ impl Device {
     /// backend may spare itself a pass. The time counts as that of `second`.
     pub fn run_pair<'a>(&mut self, first: impl Into<Option<Op<'a>>>, second: Op<'_>) -> Result<()> {
         let Some(first) = first.into() else { return self.run(second) };
+        if self.trace.is_some() {
+            return self.run(first).and_then(|()| self.run(second));
+        }
         let checked = (self.check(&first)?, self.check(&second)?);
         self.execute(second.name(), |backend| backend.run_pair(checked.0, checked.1))
+    }
+
+    /// The views that each operation of `pass` names. None is executed, so the views need not exist.
+    pub fn trace(
+        &mut self,
+        pass: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<Vec<Vec<Access>>> {
+        self.trace = Some(Vec::new());
+        let outcome = pass(self);
+        let trace = self.trace.take().unwrap_or_default();
+        outcome.map(|()| trace)
     }
 
     fn check<'a>(&self, op: &'a Op<'a>) -> Result<Checked<'a>> {

@@ -21,7 +21,7 @@ pub mod reference;
 
 use anyhow::Result;
 
-pub use check::Checked;
+pub use check::{Access, Checked};
 pub use communicator::{Collective, Communicator};
 pub use device::{Device, MemoryUse, Purpose};
 pub use dropout::{Dropout, mix, noise};

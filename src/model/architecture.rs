@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::config::Config;
+use super::decoder::{AnyBody, Block, SelfAttention};
 use super::families;
-use crate::backend::op::{Activation, HeadLayout, NormKind, Pairing};
+use crate::backend::op::NormKind;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Architecture {
@@ -15,17 +16,12 @@ pub struct Architecture {
     pub family: &'static str,
     pub vocabulary: usize,
     pub hidden: usize,
-    /// The width after the activation.
-    pub mlp_width: usize,
-    pub layers: usize,
-    pub heads: HeadLayout,
+    /// Each layer's blocks.
+    pub layers: Vec<Vec<Block>>,
     pub norm: NormKind,
     pub epsilon: f32,
-    pub activation: Activation,
     pub residual: Residual,
-    /// Each layer's sliding window.
-    pub windows: Vec<Option<usize>>,
-    pub positions: Positions,
+    pub two_axes: Option<TwoAxes>,
     /// Whether the head's rows have unit length. `Weights::head` holds them that way already.
     pub normalized_head: bool,
     pub z_loss_weight: f32,
@@ -46,31 +42,20 @@ pub enum Residual {
     ScaledNorm(f32),
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum Positions {
-    /// Pair `i` of a head's first `2 · frequencies.len()` channels turns by position · frequency.
-    Rotary { pairing: Pairing, frequencies: Vec<f32> },
-    /// One slope for each head.
-    Alibi { slopes: Vec<f32> },
-    /// ChatGLM-6B: two axes in `Pairing::Halves`, and a prompt that sees all of itself. The prompt
-    /// ends before the first `sop`; the answer's first axis stays at the first `gmask`, else `mask`.
-    TwoAxes { frequencies: Vec<f32>, mask: u32, gmask: u32, sop: u32 },
+/// ChatGLM-6B: two position axes, and a prompt that sees all of itself. The prompt ends before the
+/// first `sop`; the answer's first axis stays at the first `gmask`, else `mask`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TwoAxes {
+    pub mask: u32,
+    pub gmask: u32,
+    pub sop: u32,
 }
 
-/// The checkpoint's module names. Those inside a layer follow `{layers}.{index}.`
+/// The checkpoint's module names. Those of a block follow `{layers}.{index}.`
 #[derive(Clone, Debug, PartialEq)]
 pub struct Modules {
     pub embedding: &'static str,
     pub layers: &'static str,
-    pub attention_norm: &'static str,
-    pub qkv: Vec<LinearModule>,
-    /// The norms over each query head and each key head.
-    pub head_norms: Option<[&'static str; 2]>,
-    pub attention_output: LinearModule,
-    pub mlp_norm: &'static str,
-    /// Gate, then up.
-    pub mlp_input: Vec<LinearModule>,
-    pub mlp_output: LinearModule,
     pub final_norm: &'static str,
     pub head: &'static str,
 }
@@ -155,6 +140,32 @@ impl BaseTensor {
 }
 
 impl Architecture {
+    /// With RMS norms, plain residual sums and a head of its own.
+    pub(super) fn new(
+        family: &'static str,
+        vocabulary: usize,
+        hidden: usize,
+        layers: Vec<Vec<Block>>,
+        modules: Modules,
+    ) -> Self {
+        Self {
+            family,
+            vocabulary,
+            hidden,
+            layers,
+            norm: NormKind::Rms,
+            epsilon: 1e-6,
+            residual: Residual::PreNorm,
+            two_axes: None,
+            normalized_head: false,
+            z_loss_weight: 0.0,
+            tied: false,
+            context: 2048,
+            modules,
+            prequantized: None,
+        }
+    }
+
     /// Reads a `config.json`, or the one in a folder.
     pub fn read(path: &Path) -> Result<Self> {
         let file = if path.is_dir() { path.join("config.json") } else { path.to_owned() };
@@ -164,23 +175,28 @@ impl Architecture {
 
     pub(super) fn from_config(config: &Config) -> Result<Self> {
         let architecture = families::describe(config)?;
-        let HeadLayout { heads, kv_heads, size, .. } = architecture.heads;
-        ensure!(
-            heads.is_multiple_of(kv_heads),
-            "{heads} attention heads cannot share {kv_heads} key and value heads evenly"
-        );
-        ensure!(
-            size.is_multiple_of(2) && (2..=256).contains(&size),
-            "attention heads of {size} channels are not supported: they must be even and at most 256"
-        );
+        architecture.attentions().try_for_each(SelfAttention::check)?;
         config.refuse_unread_features()?;
         Ok(architecture)
     }
 
+    pub fn attentions(&self) -> impl Iterator<Item = &SelfAttention> {
+        self.layers.iter().flatten().filter_map(|block| match &block.body {
+            AnyBody::Attention(attention) => Some(attention),
+            _ => None,
+        })
+    }
+
+    pub(super) fn attentions_mut(&mut self) -> impl Iterator<Item = &mut SelfAttention> {
+        self.layers.iter_mut().flatten().filter_map(|block| match &mut block.body {
+            AnyBody::Attention(attention) => Some(attention),
+            _ => None,
+        })
+    }
+
     /// A layer's projections in the order of the forward pass.
-    pub fn linear_modules(&self) -> impl Iterator<Item = &LinearModule> {
-        let Modules { qkv, attention_output, mlp_input, mlp_output, .. } = &self.modules;
-        qkv.iter().chain([attention_output]).chain(mlp_input).chain([mlp_output])
+    pub fn linear_modules(&self, layer: usize) -> impl Iterator<Item = &LinearModule> {
+        self.layers[layer].iter().flat_map(|block| block.body.linears()).flatten()
     }
 
     /// The full name of a module inside a layer.
@@ -191,9 +207,12 @@ impl Architecture {
     /// Every tensor, from the embedding to the head, which is listed even when it is tied.
     pub fn tensors(&self) -> Vec<BaseTensor> {
         let Self { modules, hidden, .. } = self;
-        let table = |module: &str, role| {
-            let (module, rows) = (module.to_owned(), self.vocabulary);
-            BaseTensor { module, role, layer: None, rows, cols: *hidden }
+        let table = |module: &str, role| BaseTensor {
+            module: module.to_owned(),
+            role,
+            layer: None,
+            rows: self.vocabulary,
+            cols: *hidden,
         };
         let norm = |module: String, layer, cols| {
             let bias = (self.norm == NormKind::Layer).then_some(Role::NormBias);
@@ -202,15 +221,16 @@ impl Architecture {
             [Role::NormWeight].into_iter().chain(bias).map(tensor)
         };
         let mut tensors = vec![table(modules.embedding, Role::Embedding)];
-        for index in 0..self.layers {
+        for (index, blocks) in self.layers.iter().enumerate() {
             let layer = Some(index);
-            for name in [modules.attention_norm, modules.mlp_norm] {
-                tensors.extend(norm(self.in_layer(index, name), layer, *hidden));
+            // Checkpoints hold the trained values in this order.
+            let outer =
+                blocks.iter().flat_map(|block| [block.norm].into_iter().chain(block.post_norm));
+            let inner = blocks.iter().flat_map(|block| block.body.norms());
+            for (name, width) in outer.map(|name| (name, *hidden)).chain(inner) {
+                tensors.extend(norm(self.in_layer(index, name), layer, width));
             }
-            for name in modules.head_norms.into_iter().flatten() {
-                tensors.extend(norm(self.in_layer(index, name), layer, self.heads.size));
-            }
-            for &LinearModule { name, outputs, inputs, bias } in self.linear_modules() {
+            for &LinearModule { name, outputs, inputs, bias } in self.linear_modules(index) {
                 let module = self.in_layer(index, name);
                 let tensor = |role, rows, cols| BaseTensor {
                     module: module.clone(),

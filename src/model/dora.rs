@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{Layer, Part, TrainedTensor};
+use super::{Part, TrainedTensor, Weights};
 use crate::backend::nf4::{BLOCK, GROUP, Nf4Weight, Scales};
 use crate::backend::op::{Adapter, Gains, Growth, Linear, Projection, RowLengths, Weight};
 use crate::backend::{DType, Device, Matrix, Op, Purpose};
@@ -25,7 +25,7 @@ pub struct Dora {
 }
 
 #[derive(Debug)]
-pub(super) struct Lengths {
+pub(super) struct DoraLengths {
     /// By the name of the module.
     pub modules: HashMap<String, Dora>,
     /// Empty until the weights are loaded.
@@ -35,7 +35,7 @@ pub(super) struct Lengths {
     saved: Matrix,
 }
 
-impl Lengths {
+impl DoraLengths {
     /// `None` if no tensor is a magnitude.
     pub fn allocate(
         device: &mut Device,
@@ -51,7 +51,8 @@ impl Lengths {
         let across = allocate(rank, widest, DType::F32)?;
         let saved = allocate(rank, Adapter::saved_cols(rank), compute)?;
         let both = allocate(2, pitches().sum(), DType::F32)?;
-        let (mut modules, mut start) = (HashMap::new(), 0);
+        let mut modules = HashMap::new();
+        let mut start = 0;
         for (tensor, pitch) in magnitudes().zip(pitches()) {
             let own = both.slice_cols(start..start + tensor.base.rows);
             let [lengths, base_lengths] = [0..1, 1..2].map(|row| own.slice_rows(row));
@@ -63,8 +64,8 @@ impl Lengths {
     }
 
     /// Measures the base weights as they are held.
-    pub fn measure(&mut self, device: &mut Device, layers: &[Layer]) -> Result<()> {
-        let parts = layers.iter().flat_map(|layer| layer.projections().zip(&layer.dora));
+    pub fn measure(&mut self, device: &mut Device, weights: &Weights) -> Result<()> {
+        let parts = weights.linears().flat_map(|linear| linear.parts.iter().zip(&linear.dora));
         self.measured = parts.filter_map(|(&part, &dora)| Some((part, dora?))).collect();
         let measure = |device: &mut Device, x, lengths| {
             device.run(Op::RowLengths(RowLengths { x, growth: None, lengths }))
@@ -78,7 +79,8 @@ impl Lengths {
                         device.allocate(Purpose::Staging, step, whole.cols, self.saved.dtype)?;
                     for start in (0..whole.rows).step_by(step) {
                         let rows = start..whole.rows.min(start + step);
-                        let (weight, y) = (rows_of(whole, rows.clone()), staging.top(rows.len()));
+                        let weight = rows_of(whole, rows.clone());
+                        let y = staging.top(rows.len());
                         device.run(Op::Dequantize { weight, y })?;
                         measure(device, y, base_lengths.slice_cols(rows))?;
                     }

@@ -3,9 +3,8 @@
 
 use anyhow::Result;
 
-use super::Model;
-use super::pool::Pool;
-use crate::backend::op::Projection;
+use super::arena::Arena;
+use super::{LinearWeights, Model};
 use crate::backend::{DType, Device, LinearShape, Matrix, Op, Purpose};
 
 impl Model {
@@ -16,25 +15,26 @@ impl Model {
         let by_parts = self.spec.lora().is_some_and(|lora| lora.dora && lora.dropout > 0.0);
         let compute = self.spec.compute;
         for layer in self.weights.layers.iter_mut().take(if by_parts { 0 } else { layers }) {
-            let length = |parts: &[Projection]| {
+            let length = |LinearWeights { parts, .. }: &LinearWeights| {
                 let frozen = parts.iter().all(|part| !part.weight.is_trained());
                 usize::from(frozen) * device.expanded_length(&LinearShape::of(parts), compute)
             };
-            let lengths = layer.linears().map(length);
-            if lengths != [0; 4] {
-                (layer.expanded, _) = Pool::carve(device, Purpose::Expanded, |pool| {
-                    lengths.map(|length| (length > 0).then(|| pool.matrix(1, length, compute)))
+            let linears = layer.iter_mut().flat_map(|block| &mut block.linears);
+            let (lengths, linears): (Vec<_>, Vec<_>) =
+                linears.map(|it| (length(it), it)).filter(|&(length, _)| length > 0).unzip();
+            if !linears.is_empty() {
+                let (copies, _) = Arena::carve(device, Purpose::Expanded, |arena| {
+                    Vec::from_iter(lengths.iter().map(|&length| arena.matrix(1, length, compute)))
                 })?;
+                linears.into_iter().zip(copies).for_each(|(it, copy)| it.expanded = Some(copy));
             }
         }
         Ok(())
     }
 
     pub(super) fn expand(&self, device: &mut Device) -> Result<()> {
-        let layers = self.weights.layers.iter();
-        let linears = layers.flat_map(|layer| layer.linears().into_iter().zip(layer.expanded));
-        linears
-            .filter_map(|(parts, y)| Some(Op::Expand { parts, y: y? }))
+        (self.weights.linears())
+            .filter_map(|it| Some(Op::Expand { parts: &it.parts, y: it.expanded? }))
             .try_for_each(|op| device.run(op))
     }
 

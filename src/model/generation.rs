@@ -5,7 +5,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::decoder::{Capacity, Decoder, Passes};
-use super::{Architecture, Model, Positions};
+use super::{Architecture, Model, TwoAxes};
 use crate::backend::{DType, Device, Matrix, Purpose};
 
 /// A prompt is read in pieces of this many tokens, so that only the cache grows with the context.
@@ -22,9 +22,8 @@ pub struct Generator {
 impl Generator {
     /// Takes all the memory for sequences of up to `context` tokens.
     pub fn allocate(device: &mut Device, model: &Model, context: usize) -> Result<Self> {
-        let Architecture { vocabulary, ref positions, .. } = model.architecture;
-        let whole = matches!(positions, Positions::TwoAxes { .. });
-        let tokens = if whole { context } else { context.min(PIECE) };
+        let Architecture { vocabulary, two_axes, .. } = model.architecture;
+        let tokens = if two_axes.is_some() { context } else { context.min(PIECE) };
         let capacity = Capacity { tokens, longest_sequence: context, passes: Passes::Generation };
         Ok(Self {
             decoder: Decoder::allocate(device, model, capacity)?,
@@ -42,9 +41,9 @@ impl Generator {
     pub fn reusable(&self, model: &Model, ids: &[u32]) -> usize {
         let earlier = &ids[..ids.len().saturating_sub(1)];
         let common = earlier.iter().zip(&self.cached).take_while(|(new, old)| new == old).count();
-        match model.architecture.positions {
+        match model.architecture.two_axes {
             // Each token of ChatGLM-6B's prompt sees all of it, so it is kept whole or not at all.
-            Positions::TwoAxes { sop, .. } if !ids[..common].contains(&sop) => 0,
+            Some(TwoAxes { sop, .. }) if !ids[..common].contains(&sop) => 0,
             _ => common,
         }
     }

@@ -33,8 +33,14 @@ pub fn logits(
     source: &impl Tensors,
     ids: &[u32],
 ) -> Result<Vec<f32>> {
-    let (compute, storage, trained) = (DType::F32, Storage::Dense, source.trained());
-    let spec = Spec { compute, storage, trained, vocabulary: None, gradients: false };
+    let trained = source.trained();
+    let spec = Spec {
+        compute: DType::F32,
+        storage: Storage::Dense,
+        trained,
+        vocabulary: None,
+        gradients: false,
+    };
     // This gives the decoder its shapes. Each layer gets real memory when its turn comes.
     let mut model = Model::allocate(&mut Device::dry(), architecture.clone(), &spec)?;
     let tokens = ids.len();
@@ -62,7 +68,7 @@ pub fn logits(
         }
         anyhow::Ok(assembler)
     };
-    for index in 0..architecture.layers {
+    for index in 0..architecture.layers.len() {
         model.weights.layers[index] = place(device, Some(index))?.layer(index);
         decoder.apply_layer(device, &model, index, ids, &mut stream)?;
         free_staging(device)?;

@@ -1,6 +1,7 @@
 //! One decoder, the families that describe it, and its weights.
 
 mod architecture;
+mod arena;
 pub mod checkpoint;
 mod config;
 pub mod decoder;
@@ -11,7 +12,6 @@ pub mod generation;
 pub mod hub;
 pub mod layerwise;
 mod load;
-mod pool;
 mod sequence;
 mod spec;
 mod tokens;
@@ -26,4 +26,4 @@ pub use sequence::{NO_LABEL, Sequence};
 pub use spec::*;
 pub use tokens::TokenRows;
 pub use trainable::{PEFT_PREFIX, Part, Trainable, TrainedTensor};
-pub use weights::{Layer, Model, Weights};
+pub use weights::{BlockWeights, LinearWeights, Model, Weights};

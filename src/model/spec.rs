@@ -128,9 +128,10 @@ impl Lora {
     pub fn target_names(&self, architecture: &Architecture) -> Vec<String> {
         let mut names = match &self.targets {
             Targets::Named(names) => names.clone(),
-            Targets::AllLinear => {
-                architecture.linear_modules().map(|linear| short_name(linear.name).into()).collect()
-            }
+            Targets::AllLinear => (0..architecture.layers.len())
+                .flat_map(|layer| architecture.linear_modules(layer))
+                .map(|linear| short_name(linear.name).into())
+                .collect(),
         };
         names.sort();
         names.dedup();

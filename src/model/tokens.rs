@@ -88,7 +88,8 @@ impl BaseWeights {
         let distance = |a: &[f32], b: &[f32]| {
             a.iter().zip(b).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>().sqrt()
         };
-        let (own, zero) = (stored.rows(row..row + 1)?, vec![0.0; table.cols]);
+        let own = stored.rows(row..row + 1)?;
+        let zero = vec![0.0; table.cols];
         let length = distance(&own, &zero);
         let common = stored.rows(around(table.rows / 4))?;
         let mut lengths: Vec<_> = common.chunks(table.cols).map(|it| distance(it, &zero)).collect();

@@ -7,7 +7,7 @@ use anyhow::Result;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::dora::Lengths;
+use super::dora::DoraLengths;
 use super::{Architecture, BaseTensor, Role, Spec, TokenRows, Trained};
 use crate::backend::op::{Norm, NormBackward, NormKind, Parameter, Skip};
 use crate::backend::{DType, Device, Matrix, Op, Purpose};
@@ -63,12 +63,13 @@ impl TrainedTensor {
 
     /// Its part of a flat vector on the device, in its own shape.
     pub fn view(&self, flat: Matrix) -> Matrix {
-        let (range, cols) = (self.range(), self.shape[self.shape.len() - 1]);
+        let range = self.range();
+        let cols = self.shape[self.shape.len() - 1];
         flat.slice_cols(range.clone()).reshape(range.len() / cols, cols)
     }
 
     /// Its part of a flat vector in pieces, each with its place in the tensor. A table takes
-    /// gigabytes, and the memory plan has no room for a copy on the host.
+    /// gigabytes, and the memory plan does not allow for a copy on the host.
     pub fn pieces(&self, flat: Matrix) -> impl Iterator<Item = (Range<usize>, Matrix)> + use<> {
         const PIECE: usize = 1 << 18;
         let whole = flat.slice_cols(self.range());
@@ -138,7 +139,7 @@ pub struct Trainable {
     /// The values in the compute type; `None` in float32.
     pub rounded: Option<Matrix>,
     unit_head: Option<UnitHead>,
-    pub(super) lengths: Option<Lengths>,
+    pub(super) lengths: Option<DoraLengths>,
     pub(super) token_rows: Vec<TokenRows>,
 }
 
@@ -187,7 +188,7 @@ impl Trainable {
         }
         let rank = spec.lora().map_or(0, |lora| lora.rank);
         let lengths =
-            Lengths::allocate(device, &tensors, (values, gradients), (rank, spec.compute))?;
+            DoraLengths::allocate(device, &tensors, (values, gradients), (rank, spec.compute))?;
         let token_rows = Vec::new();
         Ok(Self { tensors, decayed, values, gradients, rounded, unit_head, lengths, token_rows })
     }

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 
-use super::pool::Pool;
+use super::arena::Arena;
+use super::decoder::Block;
 use super::{
     Architecture, BaseTensor, Dora, LinearModule, Part, Role, Spec, Storage, TokenRows, Trainable,
 };
@@ -23,7 +24,7 @@ pub struct Model {
     /// The rows of the checkpoint's embedding and head.
     pub stored_vocabulary: usize,
     /// Where loading puts each tensor. A frozen tied matrix is here once.
-    pub(super) homes: Vec<(BaseTensor, Home)>,
+    pub(super) placements: Vec<(BaseTensor, Placement)>,
     /// The gaps between the frozen tensors.
     pub(super) padding: Vec<Matrix>,
 }
@@ -32,7 +33,8 @@ pub struct Model {
 pub struct Weights {
     /// In the compute type.
     pub embedding: Parameter,
-    pub layers: Vec<Layer>,
+    /// Those of each block of each layer.
+    pub layers: Vec<Vec<BlockWeights>>,
     pub final_norm: Norm,
     /// In the compute type. When tied it is `embedding` again, gradient and all.
     pub head: Parameter,
@@ -41,43 +43,40 @@ pub struct Weights {
     pub head_tokens: Option<TokenRows>,
 }
 
-/// No adapter has its `dropout` set: that belongs to a pass.
-#[derive(Clone, Debug)]
-pub struct Layer {
-    pub attention_norm: Norm,
-    pub qkv: Vec<Projection>,
-    /// Over each query head, and each key head.
-    pub head_norms: Option<[Norm; 2]>,
-    pub attention_output: Vec<Projection>,
-    pub mlp_norm: Norm,
-    /// Gate, then up.
-    pub mlp_input: Vec<Projection>,
-    pub mlp_output: Vec<Projection>,
-    /// One for each of [`Layer::projections`].
-    pub dora: Vec<Option<Dora>>,
-    /// What is kept expanded of each of [`Layer::linears`].
-    pub expanded: [Option<Matrix>; 4],
+impl Weights {
+    /// In the order of the forward pass.
+    pub fn linears(&self) -> impl Iterator<Item = &LinearWeights> {
+        self.layers.iter().flatten().flat_map(|block| &block.linears)
+    }
+
+    fn linears_mut(&mut self) -> impl Iterator<Item = &mut LinearWeights> {
+        self.layers.iter_mut().flatten().flat_map(|block| &mut block.linears)
+    }
 }
 
-impl Layer {
-    /// Attention's input and output, then the MLP's.
-    pub fn linears(&self) -> [&[Projection]; 4] {
-        [&self.qkv, &self.attention_output, &self.mlp_input, &self.mlp_output]
-    }
+#[derive(Clone, Debug)]
+pub struct BlockWeights {
+    pub norm: Norm,
+    pub post_norm: Option<Norm>,
+    /// In the order in which the body lists them.
+    pub linears: Vec<LinearWeights>,
+    pub norms: Vec<Norm>,
+}
 
-    /// In the order of the forward pass.
-    pub fn projections(&self) -> impl Iterator<Item = &Projection> {
-        self.linears().into_iter().flatten()
-    }
-
-    pub fn projections_mut(&mut self) -> impl Iterator<Item = &mut Projection> {
-        let attention = self.qkv.iter_mut().chain(&mut self.attention_output);
-        attention.chain(&mut self.mlp_input).chain(&mut self.mlp_output)
-    }
+#[derive(Clone, Debug)]
+pub struct LinearWeights {
+    /// No adapter has its `dropout` set: that belongs to a pass.
+    pub parts: Vec<Projection>,
+    /// One for each part.
+    pub dora: Vec<Option<Dora>>,
+    /// The parts' weights in the form that the device multiplies, if they are kept so.
+    pub expanded: Option<Matrix>,
+    /// The parts count on from this, and no two in the model have the same.
+    pub first_dropout_key: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Home {
+pub(super) enum Placement {
     Frozen(Matrix),
     Quantized(Nf4Weight),
     /// A view of the trainable values.
@@ -107,16 +106,22 @@ impl Model {
         if shared && frozen.iter().filter(|tensor| tensor.is_table()).count() == 2 {
             frozen.retain(|tensor| tensor.role != Role::Head);
         }
-        let (mut homes, mut padding) = (Vec::new(), Vec::new());
+        let mut placements = Vec::new();
+        let mut padding = Vec::new();
         for group in frozen.chunk_by(|left, right| left.layer == right.layer) {
-            let (placed, pool) = Pool::carve(device, Purpose::Weights, |pool| {
-                let place = |tensor| frozen_home(pool, tensor, &architecture, &spec);
+            let (placed, arena) = Arena::carve(device, Purpose::Weights, |arena| {
+                let place = |tensor| place_frozen(arena, tensor, &architecture, &spec);
                 group.iter().map(place).collect::<Vec<_>>()
             })?;
-            homes.extend(group.iter().cloned().zip(placed));
-            padding.extend(pool.gaps);
+            placements.extend(group.iter().cloned().zip(placed));
+            padding.extend(arena.gaps);
         }
-        let mut weights = Assembler::new(&architecture, &spec).weights(&homes, &trainable);
+        let mut weights = Assembler::new(&architecture, &spec).weights(&placements, &trainable);
+        // Fours, so that a run resumed from a checkpoint draws the masks that it would have.
+        weights.linears_mut().fold(1, |key, linear| {
+            linear.first_dropout_key = key;
+            key + linear.parts.len().next_multiple_of(4) as u32
+        });
         for tensor in trainable.tensors.iter().filter(|tensor| tensor.part == Part::Tokens) {
             let is_head = tensor.base.role == Role::Head;
             let (count, cols) = (tensor.shape[0], tensor.base.cols);
@@ -136,14 +141,28 @@ impl Model {
             trainable.token_rows.push(rows);
         }
         for tensor in trainable.tensors.iter().filter(|tensor| tensor.part == Part::Base) {
-            homes.push((tensor.base.clone(), Home::Trained(tensor.view(trainable.values))));
+            placements
+                .push((tensor.base.clone(), Placement::Trained(tensor.view(trainable.values))));
         }
-        Ok(Self { architecture, spec, weights, trainable, stored_vocabulary, homes, padding })
+        Ok(Self { architecture, spec, weights, trainable, stored_vocabulary, placements, padding })
+    }
+
+    /// For each layer, the first that has the same blocks, held and trained in the same way.
+    pub(super) fn first_layers_alike(&self) -> Vec<usize> {
+        let Self { architecture, spec, .. } = self;
+        let mut kinds: Vec<_> = architecture.layers.iter().map(|it| (it, Vec::new())).collect();
+        for tensor in architecture.tensors() {
+            let Some(layer) = tensor.layer else { continue };
+            let adapted = spec.lora().is_some_and(|lora| lora.adapts(&tensor));
+            let storage = spec.storage.of(&tensor, architecture);
+            kinds[layer].1.push((storage, spec.trains(&tensor), adapted));
+        }
+        kinds.iter().map(|kind| kinds.iter().take_while(|&other| other != kind).count()).collect()
     }
 
     /// Replaces the handle of a quantised matrix, whose offset is known only once it is loaded.
     pub(super) fn update_quantized(&mut self, loaded: Nf4Weight) {
-        for projection in self.weights.layers.iter_mut().flat_map(Layer::projections_mut) {
+        for projection in self.weights.linears_mut().flat_map(|linear| &mut linear.parts) {
             if matches!(projection.weight, Weight::Nf4(held) if held.codes == loaded.codes) {
                 projection.weight = Weight::Nf4(loaded);
             }
@@ -151,18 +170,18 @@ impl Model {
     }
 }
 
-fn frozen_home(
-    pool: &mut Pool,
+fn place_frozen(
+    arena: &mut Arena,
     tensor: &BaseTensor,
     architecture: &Architecture,
     spec: &Spec,
-) -> Home {
+) -> Placement {
     match spec.storage.of(tensor, architecture) {
         Storage::Nf4 { double } => {
-            Home::Quantized(pool.quantized(tensor.rows, tensor.cols, double))
+            Placement::Quantized(arena.quantized(tensor.rows, tensor.cols, double))
         }
-        _ if tensor.is_vector() => Home::Frozen(pool.matrix(1, tensor.cols, DType::F32)),
-        _ => Home::Frozen(pool.matrix(tensor.rows, tensor.cols, spec.compute)),
+        _ if tensor.is_vector() => Placement::Frozen(arena.matrix(1, tensor.cols, DType::F32)),
+        _ => Placement::Frozen(arena.matrix(tensor.rows, tensor.cols, spec.compute)),
     }
 }
 
@@ -193,11 +212,15 @@ impl<'a> Assembler<'a> {
         self.dense[&(module, role, Part::Base)]
     }
 
-    fn weights(mut self, frozen: &'a [(BaseTensor, Home)], trainable: &'a Trainable) -> Weights {
-        for (tensor, home) in frozen {
-            if let Home::Frozen(value) = *home {
+    fn weights(
+        mut self,
+        frozen: &'a [(BaseTensor, Placement)],
+        trainable: &'a Trainable,
+    ) -> Weights {
+        for (tensor, placement) in frozen {
+            if let Placement::Frozen(value) = *placement {
                 self.insert(tensor, Part::Base, Parameter::frozen(value));
-            } else if let Home::Quantized(weight) = *home {
+            } else if let Placement::Quantized(weight) = *placement {
                 self.quantized.insert(&tensor.module, weight);
             }
         }
@@ -209,7 +232,7 @@ impl<'a> Assembler<'a> {
         let embedding = self.base(modules.embedding, Role::Embedding);
         Weights {
             embedding,
-            layers: (0..self.architecture.layers).map(|index| self.layer(index)).collect(),
+            layers: (0..self.architecture.layers.len()).map(|index| self.layer(index)).collect(),
             final_norm: self.norm(modules.final_norm),
             head: self.find(modules.head, Role::Head, Part::Base).unwrap_or(embedding),
             embedding_tokens: None,
@@ -217,27 +240,25 @@ impl<'a> Assembler<'a> {
         }
     }
 
-    pub fn layer(&self, index: usize) -> Layer {
-        let modules = &self.architecture.modules;
-        let norm = |name| self.norm(&self.architecture.in_layer(index, name));
-        let projections = |linears: &[LinearModule]| {
-            let names = linears.iter().map(|linear| self.architecture.in_layer(index, linear.name));
-            names.map(|module| self.projection(&module)).collect()
+    pub fn layer(&self, index: usize) -> Vec<BlockWeights> {
+        let in_layer = |name| self.architecture.in_layer(index, name);
+        let norm = |name| self.norm(&in_layer(name));
+        let linear = |modules: &[LinearModule]| {
+            let names = modules.iter().map(|module| in_layer(module.name));
+            LinearWeights {
+                parts: names.clone().map(|name| self.projection(&name)).collect(),
+                dora: names.map(|name| self.dora?.get(&name).copied()).collect(),
+                expanded: None,
+                first_dropout_key: 0,
+            }
         };
-        let dora = |linear: &LinearModule| {
-            self.dora?.get(&self.architecture.in_layer(index, linear.name)).copied()
+        let block = |block: &Block| BlockWeights {
+            norm: norm(block.norm),
+            post_norm: block.post_norm.map(norm),
+            linears: block.body.linears().into_iter().map(linear).collect(),
+            norms: block.body.norms().into_iter().map(|(name, _)| norm(name)).collect(),
         };
-        Layer {
-            attention_norm: norm(modules.attention_norm),
-            qkv: projections(&modules.qkv),
-            head_norms: modules.head_norms.map(|names| names.map(norm)),
-            attention_output: projections(&[modules.attention_output]),
-            mlp_norm: norm(modules.mlp_norm),
-            mlp_input: projections(&modules.mlp_input),
-            mlp_output: projections(&[modules.mlp_output]),
-            dora: self.architecture.linear_modules().map(dora).collect(),
-            expanded: [None; 4],
-        }
+        self.architecture.layers[index].iter().map(block).collect()
     }
 
     pub fn norm(&self, module: &str) -> Norm {

@@ -103,7 +103,7 @@ impl<'a> Planner<'a> {
 
     /// The fastest plan that fits, or an error that says what would.
     pub fn plan(&self) -> Result<Forecast> {
-        let (layers, recomputed) = (self.job.architecture.layers, self.recompute_choices());
+        let (layers, recomputed) = (self.job.architecture.layers.len(), self.recompute_choices());
         let mut best: Option<Forecast> = None;
         let mut leanest = None;
         for &paged in self.paging_choices() {
@@ -157,20 +157,18 @@ impl<'a> Planner<'a> {
         {
             return Ok(best);
         }
-        let try_plan = |plan, best: &mut Forecast| -> Result<bool> {
-            let found = self.forecast(plan)?;
-            // A plan that takes no more memory has found nothing to keep.
-            let gains = found.fits() && found.total() > best.total();
-            if gains {
-                *best = found;
-            }
-            Ok(gains)
-        };
-        try_plan(MemoryPlan { keeps_outputs: true, ..best.plan }, &mut best)?;
-        let mut too_many = self.job.architecture.layers + 1;
+        let keeping = self.forecast(MemoryPlan { keeps_outputs: true, ..best.plan })?;
+        if keeping.fits() {
+            best = keeping;
+        }
+        let mut too_many = self.job.architecture.layers.len() + 1;
         while best.plan.expanded_layers + 1 < too_many {
             let expanded_layers = best.plan.expanded_layers.midpoint(too_many);
-            if !try_plan(MemoryPlan { expanded_layers, ..best.plan }, &mut best)? {
+            let found = self.forecast(MemoryPlan { expanded_layers, ..best.plan })?;
+            // A plan that takes no more memory has found nothing to expand.
+            if found.fits() && found.total() > best.total() {
+                best = found;
+            } else {
                 too_many = expanded_layers;
             }
         }
@@ -212,20 +210,20 @@ impl<'a> Planner<'a> {
             paged_bytes: of(Purpose::PagedOptimizer),
             trainable_weights: engine.model.trainable.count(),
             budget: self.budget,
-            layers: self.job.architecture.layers,
+            layers: self.job.architecture.layers.len(),
         })
     }
 
     /// Time per token, relative to the ideal.
     fn cost(&self, plan: MemoryPlan) -> f64 {
-        let recomputed = plan.recomputed_layers as f64 / self.job.architecture.layers as f64;
+        let recomputed = plan.recomputed_layers as f64 / self.job.architecture.layers.len() as f64;
         (1.0 + self.hardware.pass_cost_in_tokens() / plan.micro_batch_tokens as f64)
             * (1.0 + RECOMPUTE_COST * recomputed)
             * (1.0 + if plan.paged { PAGING_COST } else { 0.0 })
     }
 
     fn recompute_choices(&self) -> RangeInclusive<usize> {
-        let layers = self.job.architecture.layers;
+        let layers = self.job.architecture.layers.len();
         match self.settings.recompute {
             Recompute::AsNeeded => 0..=layers,
             Recompute::Never => 0..=0,
@@ -262,7 +260,7 @@ impl<'a> Planner<'a> {
         let mut cures = vec![format!("{} of memory", ByteSize(leanest.total()))];
         let free = MemoryPlan {
             micro_batch_tokens: self.job.longest_example,
-            recomputed_layers: self.job.architecture.layers,
+            recomputed_layers: self.job.architecture.layers.len(),
             paged: !self.hardware.uses_host_memory() && self.job.spec.gradients,
             ..MemoryPlan::default()
         };

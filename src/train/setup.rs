@@ -16,7 +16,7 @@ use crate::args::{Mode, Objective, Plan};
 use crate::data::{self, Dataset};
 use crate::dist::{Group, Seat};
 use crate::model::hub::{Access, Kind, Source};
-use crate::model::{Architecture, Lora, Positions, Spec, Storage, Trained};
+use crate::model::{Architecture, Lora, Spec, Storage, Trained};
 use crate::report::Reporter;
 use crate::store::adapter::{self, SavedAdapter};
 use crate::store::run_folder::{Identity, RunFolder};
@@ -88,8 +88,7 @@ impl Setup {
         let mut grown = architecture.clone();
         spec.resolve(&mut grown)?;
         ensure!(
-            !(plan.data.train_on_prompt
-                && matches!(architecture.positions, Positions::TwoAxes { .. })),
+            !(plan.data.train_on_prompt && architecture.two_axes.is_some()),
             "train_on_prompt cannot be used with {}: each token of its prompt sees the whole prompt",
             architecture.family
         );

@@ -53,7 +53,7 @@ impl Work {
                     owners.push((member, side));
                 }
             }
-            MicroBatch { batch: batch.sharing_openings(), owners }
+            MicroBatch { batch: batch.sharing_prefixes(), owners }
         };
         let blank = |item: &Item<'_>| {
             let sequences = || item.example.sequences();

@@ -1,26 +1,26 @@
 //! Sequences laid end to end, with no padding: the host's side of one pass.
 
-use super::sharing::Sharing;
+use super::prefixes::SharedPrefixes;
 use crate::backend::mix;
 use crate::backend::op::NO_TARGET;
-use crate::model::{Architecture, Positions, Sequence};
+use crate::model::{Architecture, Sequence, TwoAxes};
 
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
-    /// For each row. Every token has a row of its own unless there is `sharing`.
+    /// For each row. Every token has a row of its own unless `prefixes` are shared.
     pub(super) ids: Vec<u32>,
     /// For each token, its position on each axis.
     pub(super) positions: Vec<u32>,
     /// Empty when dropout is off.
     pub(super) row_keys: Vec<u32>,
-    /// Each sequence's length and prefix.
+    /// Each sequence's length, and how many of its first tokens see one another.
     pub(super) spans: Vec<(usize, usize)>,
     /// The rows that reach the head, and what each must predict.
     pub(super) scored_rows: Vec<u32>,
     pub(super) targets: Vec<u32>,
     /// Where each sequence's scored rows end.
     scored_ends: Vec<usize>,
-    pub(super) sharing: Option<Sharing>,
+    pub(super) prefixes: Option<SharedPrefixes>,
 }
 
 impl Batch {
@@ -31,10 +31,10 @@ impl Batch {
         sequence: Sequence<'_>,
         dropout_key: Option<u64>,
     ) {
-        let (start, len) = (self.ids.len(), sequence.ids.len());
+        let start = self.ids.len();
         self.ids.extend(sequence.ids);
-        let prefix = self.push_positions(&architecture.positions, sequence.ids);
-        self.spans.push((len, prefix));
+        let prefix = self.push_positions(architecture.two_axes, sequence.ids);
+        self.spans.push((sequence.ids.len(), prefix));
         if let Some(key) = dropout_key {
             self.row_keys.extend(row_keys(key, sequence.ids));
         }
@@ -49,13 +49,13 @@ impl Batch {
         self.scored_ends.push(self.targets.len());
     }
 
-    /// Completes the batch by giving common openings one set of rows, where their activations are
+    /// Completes the batch by giving common prefixes one set of rows, where their activations are
     /// the same: not where a token sees later ones.
-    pub fn sharing_openings(mut self) -> Self {
+    pub fn sharing_prefixes(mut self) -> Self {
         if self.spans.iter().all(|&(_, prefix)| prefix == 0) {
-            self.sharing = Sharing::find(&self.ids, self.spans.iter().map(|&(len, _)| len));
+            self.prefixes = SharedPrefixes::find(&self.ids, self.spans.iter().map(|&(len, _)| len));
         }
-        if let Some(Sharing { rows, firsts, .. }) = &self.sharing {
+        if let Some(SharedPrefixes { rows, firsts, .. }) = &self.prefixes {
             for values in
                 [&mut self.ids, &mut self.row_keys].into_iter().filter(|it| !it.is_empty())
             {
@@ -67,9 +67,9 @@ impl Batch {
     }
 
     /// Returns how many leading tokens see one another.
-    fn push_positions(&mut self, positions: &Positions, ids: &[u32]) -> usize {
+    fn push_positions(&mut self, two_axes: Option<TwoAxes>, ids: &[u32]) -> usize {
         let all = 0..ids.len() as u32;
-        let &Positions::TwoAxes { mask, gmask, sop, .. } = positions else {
+        let Some(TwoAxes { mask, gmask, sop }) = two_axes else {
             self.positions.extend(all);
             return 0;
         };
@@ -107,7 +107,7 @@ impl Batch {
 }
 
 /// A token's key is a hash of all the tokens up to it. It is then the same wherever its example
-/// falls, and a common opening has one mask, so that it can be shared.
+/// falls, and a common prefix has one mask, so that it can be shared.
 pub fn row_keys(dropout_key: u64, ids: &[u32]) -> impl Iterator<Item = u32> {
     // 64 bits of state, so that two sequences that have parted do not meet again by chance.
     ids.iter().scan([dropout_key as u32, (dropout_key >> 32) as u32], |[low, high], &id| {
@@ -123,7 +123,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn keys_agree_only_along_a_common_opening_in_one_step() {
+    fn keys_agree_only_along_a_common_prefix_in_one_step() {
         let keys = |step, ids: &[u32]| row_keys(step, ids).collect::<Vec<_>>();
         let (zeros, mut other) = ([0; 1000], [0; 1000]);
         other[10] = 1;

@@ -1,27 +1,21 @@
 //! What a model's passes cost: useful arithmetic, and the sizes that a backend must be ready for.
 
-use super::{Batch, Capacity};
-use crate::backend::op::{Attention, Projection};
+use super::{AnyBody, Batch, Capacity};
+use crate::backend::op::Projection;
 use crate::backend::{Extents, LinearShape};
-use crate::model::{Layer, Model};
+use crate::model::Model;
 
 /// Counts the FLOPs that training cannot avoid: no recomputation, the head on scored rows only, and
-/// the linears once for a shared opening.
+/// the linears once for a shared prefix.
 pub struct FlopCounter {
     per_row: f64,
     per_scored_row: f64,
-    /// For one query and one key in one layer.
-    per_pair: f64,
-    windows: Vec<Option<usize>>,
+    bodies: Vec<AnyBody>,
 }
 
 /// Forward and the input's gradient; a trained weight also needs its own.
 fn per_weight(trained: bool) -> f64 {
     if trained { 6.0 } else { 4.0 }
-}
-
-fn all_parts(model: &Model) -> impl Iterator<Item = &Projection> {
-    model.weights.layers.iter().flat_map(Layer::linears).flatten()
 }
 
 impl FlopCounter {
@@ -32,29 +26,26 @@ impl FlopCounter {
             per_weight(part.weight.is_trained()) * (outputs * inputs) as f64
                 + per_weight(true) * adapter as f64
         };
-        let (head, heads) = (model.weights.head, model.architecture.heads);
+        let head = model.weights.head;
         Self {
-            per_row: all_parts(model).map(per_part).sum(),
+            per_row: model.weights.linears().flat_map(|linear| &linear.parts).map(per_part).sum(),
             per_scored_row: per_weight(head.gradient.is_some()) * head.value.elements() as f64,
-            per_pair: 2.0 * per_weight(true) * (heads.heads * heads.size) as f64,
-            windows: model.architecture.windows.clone(),
+            bodies: model.architecture.layers.iter().flatten().map(|it| it.body.clone()).collect(),
         }
     }
 
     pub fn count(&self, batch: &Batch) -> f64 {
-        let in_all_layers =
-            |len| self.windows.iter().map(|&window| Attention::pairs(len, window)).sum::<f64>();
+        let in_all_bodies = |len| self.bodies.iter().map(|body| body.flops(len)).sum::<f64>();
         self.per_row * batch.rows() as f64
             + self.per_scored_row * batch.scored() as f64
-            + self.per_pair * batch.spans.iter().map(|&(len, _)| in_all_layers(len)).sum::<f64>()
+            + batch.spans.iter().map(|&(len, _)| in_all_bodies(len)).sum::<f64>()
     }
 }
 
 pub fn extents(model: &Model, capacity: Capacity) -> Extents {
     let Model { architecture, weights, .. } = model;
     let mut shapes: Vec<LinearShape> = Vec::new();
-    for parts in weights.layers.iter().flat_map(Layer::linears) {
-        let shape = LinearShape::of(parts);
+    for shape in weights.linears().map(|linear| LinearShape::of(&linear.parts)) {
         if !shapes.contains(&shape) {
             shapes.push(shape);
         }
@@ -71,7 +62,7 @@ pub fn extents(model: &Model, capacity: Capacity) -> Extents {
         longest_sequence: capacity.longest_sequence,
         hidden: architecture.hidden,
         vocabulary: architecture.vocabulary,
-        heads: architecture.heads,
+        heads: architecture.attentions().next().expect("every family has attention").heads,
         linears: shapes,
     }
 }

@@ -10,11 +10,10 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use super::buffers::outputs;
 use crate::backend::op::{Adapter, Factor, Linear, Projection, Scale, saved_cols};
-use crate::backend::{Device, Dropout, Matrix, Op};
+use crate::backend::{Device, Dropout, LinearShape, Matrix, Op};
 use crate::model::Dora;
 
 pub(super) struct DoraLinear<'a> {
@@ -24,8 +23,10 @@ pub(super) struct DoraLinear<'a> {
     pub dora: &'a [Option<Dora>],
     /// `u`, which the backward pass turns into its gradient.
     pub unscaled: Matrix,
-    /// Two buffers that can hold `x` and its room, if there may be dropout.
-    pub spare: Option<[Matrix; 2]>,
+    /// `x̃` or `x − x̃`, laid out like `x`.
+    pub masked: Matrix,
+    /// One term of the gradient of `x`.
+    pub d_term: Matrix,
 }
 
 /// Parts that see the same input, and so share a product.
@@ -94,7 +95,8 @@ impl DoraLinear<'_> {
     }
 
     pub fn backward(&self, device: &mut Device, dy: Matrix, dx: Option<Matrix>) -> Result<()> {
-        let (groups, mut addend) = (self.groups(), None);
+        let groups = self.groups();
+        let mut addend = None;
         for group in &groups {
             for (part, cols) in group.parts() {
                 let [x, dy] = [self.unscaled, dy].map(|whole| whole.slice_cols(cols.clone()));
@@ -109,7 +111,7 @@ impl DoraLinear<'_> {
                 device.run(Op::LinearBackward { linear: adapted, dy: du, dx })?;
                 continue;
             };
-            let term = self.spare(1)?;
+            let term = self.d_term;
             let mut add_term = |linear: Linear<'_>, dy, factor| {
                 device.run(Op::LinearBackward { linear, dy, dx: Some(term) })?;
                 let addend = addend.replace(dx);
@@ -142,14 +144,9 @@ impl DoraLinear<'_> {
     }
 
     fn masked(&self, device: &mut Device, factor: Factor) -> Result<Matrix> {
-        let (x, y) = (self.linear.x, self.spare(0)?);
-        device.run(Op::Scale(Scale { x, factor, bias: None, addend: None, y }))?;
+        let y = self.masked;
+        device.run(Op::Scale(Scale { x: self.linear.x, factor, bias: None, addend: None, y }))?;
         Ok(y)
-    }
-
-    fn spare(&self, which: usize) -> Result<Matrix> {
-        let (x, spare) = (self.linear.x, self.spare.context("no memory for DoRA's dropout")?);
-        Ok(spare[which].reshape(x.rows, x.cols + self.linear.extra_cols).slice_cols(0..x.cols))
     }
 
     /// Each adapter has a mask of its own.
@@ -159,9 +156,10 @@ impl DoraLinear<'_> {
             let adapter = part.adapter.map(|adapter| Adapter { dropout: None, ..adapter });
             Projection { weight: part.weight, bias: None, adapter }
         };
-        let (mut groups, mut first_part, mut col, mut saved_col) = (Vec::new(), 0, 0, 0);
+        let mut groups = Vec::new();
+        let (mut first_part, mut col, mut saved_col) = (0, 0, 0);
         for parts in self.linear.parts.chunk_by(|a, b| dropout(a).or(dropout(b)).is_none()) {
-            let cols = col..col + outputs(parts);
+            let cols = col..col + LinearShape::of(parts).outputs();
             let ranks = saved_col..saved_col + saved_cols(parts);
             (col, saved_col) = (cols.end, ranks.end);
             let saved = self.linear.saved.filter(|_| !ranks.is_empty());

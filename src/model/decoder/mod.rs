@@ -1,34 +1,37 @@
 //! The one decoder that every family runs on, with its backward pass written out.
 
-mod bands;
+mod attention;
 mod batch;
+mod block;
+mod buckets;
 mod buffers;
 mod cost;
 mod dora;
-mod layer;
-mod sharing;
+mod linear;
+mod memory;
+mod mlp;
+mod positions;
+mod prefixes;
 mod tokens;
 
 use anyhow::{Result, ensure};
 
+pub use attention::SelfAttention;
 pub use batch::{Batch, row_keys};
-use buffers::Buffers;
+pub use block::{AnyBody, Block, Body};
+use block::{LayerPass, norm_backward};
+use buffers::{Buffers, HeadBuffers};
 pub use buffers::{Capacity, Passes};
 pub use cost::{FlopCounter, extents};
-use layer::LayerPass;
-use sharing::Maps;
+use memory::Activations;
+pub use mlp::Mlp;
+pub use positions::Positions;
+use prefixes::PrefixMaps;
 
-use super::{Dora, Layer, Model, Sequence};
-use crate::backend::op::{CrossEntropy, Linear, NormBackward, Parameter, Projection, Skip, Weight};
+use super::arena::Arena;
+use super::{Model, Sequence};
+use crate::backend::op::{CrossEntropy, Linear, Parameter, Projection, Weight};
 use crate::backend::{Device, GraphKey, Matrix, Op};
-
-/// What DoRA adds to each part of one of the [`Layer::linears`], if it adds to any.
-fn dora_of(layer: &Layer, linear: usize) -> Option<&[Option<Dora>]> {
-    let linears = layer.linears();
-    let first = linears[..linear].iter().map(|parts| parts.len()).sum::<usize>();
-    let own = &layer.dora[first..first + linears[linear].len()];
-    own.iter().any(Option::is_some).then_some(own)
-}
 
 /// How the loss that is differentiated is made of the scored rows.
 #[derive(Clone, Copy, Debug)]
@@ -41,8 +44,9 @@ pub struct LossWeights<'a> {
 
 /// A pass is [`Decoder::forward`], then [`Decoder::score`] or [`Decoder::backward`] or both.
 pub struct Decoder {
-    capacity: Capacity,
     buffers: Buffers,
+    activations: Activations,
+    head: HeadBuffers,
     pass: Pass,
     /// The batch's positions that hold a trained token of the embedding, and which one each holds.
     trained_inputs: (Vec<u32>, Vec<u32>),
@@ -52,18 +56,29 @@ pub struct Decoder {
 #[derive(Clone, Copy, Default)]
 struct Pass {
     rows: usize,
-    sharing: Option<Maps>,
+    prefixes: Option<PrefixMaps>,
+    /// Earlier tokens, whose keys and values are in the cache.
     cached: usize,
     scored: usize,
     dropout_rate: f32,
-    /// Whether its sizes were raised to those of a band, so that its launches can be replayed.
-    banded: bool,
+    /// Whether it was padded to the sizes of a bucket, so that its launches can be replayed.
+    padded: bool,
+}
+
+impl Pass {
+    fn tokens(self) -> usize {
+        self.prefixes.map_or(self.rows, PrefixMaps::tokens)
+    }
 }
 
 impl Decoder {
     pub fn allocate(device: &mut Device, model: &Model, capacity: Capacity) -> Result<Self> {
-        let buffers = Buffers::allocate(device, model, capacity)?;
-        Ok(Self { capacity, buffers, pass: Pass::default(), trained_inputs: Default::default() })
+        let mut buffers = Buffers::allocate(device, model, capacity)?;
+        let head = |arena: &mut Arena| HeadBuffers::carve(arena, model, capacity.tokens);
+        let activations = Activations::allocate(device, model, &mut buffers, Arena::measure(head))?;
+        let head = head(&mut Arena::over(activations.whole));
+        let trained_inputs = Default::default();
+        Ok(Self { buffers, activations, head, pass: Pass::default(), trained_inputs })
     }
 
     /// Runs the layers and the final norm. Dropout applies if the batch has keys for it.
@@ -93,43 +108,32 @@ impl Decoder {
         weights: LossWeights<'_>,
         losses: Matrix,
     ) -> Result<()> {
-        ensure!(matches!(self.capacity.passes, Passes::Training { .. }), "no memory for gradients");
-        let (Buffers { inputs, scratch, .. }, Pass { rows, scored, .. }) =
-            (&self.buffers, self.pass);
-        let layers = model.architecture.layers;
-        // The last stream has been gathered, so its memory is free.
-        let d_picked = self.buffers.stream(layers).top(scored);
-        self.cross_entropy(device, model, weights, losses, Some(d_picked))?;
+        let Buffers { capacity, inputs, d_stream, d_stream_copy, .. } = &self.buffers;
+        ensure!(matches!(capacity.passes, Passes::Training { .. }), "no memory for gradients");
+        let Pass { rows, scored, .. } = self.pass;
+        let d_scored = self.head.gradient.top(scored);
+        let d_stream = d_stream.top(rows);
+
+        self.cross_entropy(device, model, weights, losses, Some(d_scored))?;
         self.head_token_gradients(device, model, losses)?;
-        device.run(Op::NormBackward(NormBackward {
-            norm: model.weights.final_norm,
-            x: self.picked(),
-            dy: d_picked,
-            skip: Skip::None,
-            dx: d_picked,
-            dx_copy: None,
-        }))?;
-        let d_stream = scratch.d_stream.top(rows);
+        let norm = model.weights.final_norm;
+        device.run(norm_backward(norm, self.head.scored.top(scored), d_scored, d_scored))?;
         device.run(Op::Zero(d_stream))?;
-        device.run(Op::ScatterAdd {
-            x: d_picked,
-            rows: inputs.scored_rows.top(scored),
-            table: d_stream,
-        })?;
-        if let Some(copy) = scratch.d_stream_copy {
+        let scored_rows = inputs.scored_rows.top(scored);
+        device.run(Op::ScatterAdd { x: d_scored, rows: scored_rows, table: d_stream })?;
+        if let Some(copy) = d_stream_copy {
             device.run(Op::Convert { x: d_stream, y: copy.top(rows) })?;
         }
 
+        let layers = model.architecture.layers.len();
         let embedding_gradient = model.weights.embedding.gradient;
         let to_embedding = embedding_gradient.is_some() || !self.trained_inputs.0.is_empty();
         device.replay(self.graph_key(model, 1 + usize::from(to_embedding)), |device| {
             (0..layers).rev().try_for_each(|index| {
-                let (layer, input) =
-                    (self.layer(model, index), self.buffers.stream(index).top(rows));
-                if index < self.shared_slot_layers(model) {
-                    layer.forward(device, input, None)?;
+                if index < capacity.recomputed(layers) {
+                    self.layer(model, index).forward(device, false)?;
                 }
-                layer.backward(device, input, index > 0 || to_embedding)
+                self.layer(model, index).backward(device, index > 0 || to_embedding)
             })
         })?;
         if let Some(table) = embedding_gradient {
@@ -150,7 +154,7 @@ impl Decoder {
     ) -> Result<()> {
         let count = y.rows;
         ensure!(count > 0 && cached + count <= ids.len(), "logits of cached tokens");
-        ensure!(cached == 0 || self.capacity.passes == Passes::Generation, "no cache");
+        ensure!(cached == 0 || self.buffers.capacity.passes == Passes::Generation, "no cache");
         let tokens = ids.len() - cached;
         let mut batch = Batch::default();
         batch.push(&model.architecture, Sequence { ids, labels: &[] }, None);
@@ -160,7 +164,7 @@ impl Decoder {
 
         let head = Parameter::frozen(model.weights.head.value);
         let parts = [Projection { weight: Weight::Dense(head), bias: None, adapter: None }];
-        let linear = Linear::bare(self.buffers.scratch.normed.top(count), &parts);
+        let linear = Linear::bare(self.head.normed.top(count), &parts);
         device.run(Op::Linear { linear, y: Some(y), residual: None })
     }
 
@@ -176,9 +180,10 @@ impl Decoder {
         let mut batch = Batch::default();
         batch.push(&model.architecture, Sequence { ids, labels: &[] }, None);
         self.upload(device, &batch, 0, 0.0, false)?;
-        let [input, output] = [0, 1].map(|which| self.buffers.stream(which).top(ids.len()));
+        let [input, output] =
+            [index, index + 1].map(|which| self.buffers.stream(which).top(ids.len()));
         device.upload(input, stream)?;
-        self.layer(model, index).forward(device, input, Some(output))?;
+        self.layer(model, index).forward(device, true)?;
         device.download_into(output, stream)
     }
 
@@ -190,32 +195,27 @@ impl Decoder {
         cached: usize,
         dropout_rate: f32,
     ) -> Result<()> {
-        let Capacity { tokens: most, longest_sequence, .. } = self.capacity;
+        let Capacity { tokens: most, longest_sequence, .. } = self.buffers.capacity;
         let too_long = batch.spans.iter().any(|&(len, _)| len > longest_sequence);
         let fits = batch.tokens() - cached <= most && !too_long;
         ensure!(fits, "{} tokens exceed the plan", batch.tokens());
         ensure!(batch.scored() > 0, "no token of the batch has a label");
-        let banded = self.capacity.passes != Passes::Generation
+        let padded = self.buffers.capacity.passes != Passes::Generation
             && device.has_graphs()
-            && bands::is_bound_by_launches(model, batch);
-        self.upload(device, batch, cached, dropout_rate, banded)?;
+            && buckets::is_bound_by_launches(model, batch);
+        self.upload(device, batch, cached, dropout_rate, padded)?;
 
-        let (Pass { rows, scored, .. }, inputs) = (self.pass, &self.buffers.inputs);
-        let stream = |layer| self.buffers.stream(layer).top(rows);
+        let Pass { rows, scored, .. } = self.pass;
+        let inputs = &self.buffers.inputs;
+        let layers = model.architecture.layers.len();
+        let [first, last] = [0, layers].map(|layer| self.buffers.stream(layer).top(rows));
         let table = model.weights.embedding.value;
-        device.run(Op::Gather { table, rows: inputs.ids.top(rows), y: stream(0) })?;
-        let layers = model.architecture.layers;
+        device.run(Op::Gather { table, rows: inputs.ids.top(rows), y: first })?;
         device.replay(self.graph_key(model, 0), |device| {
-            (0..layers).try_for_each(|index| {
-                self.layer(model, index).forward(device, stream(index), Some(stream(index + 1)))
-            })
+            (0..layers).try_for_each(|index| self.layer(model, index).forward(device, true))
         })?;
-        let (x, y) = (self.picked(), self.buffers.scratch.normed.top(scored));
-        device.run(Op::Gather {
-            table: stream(layers),
-            rows: inputs.scored_rows.top(scored),
-            y: x,
-        })?;
+        let [x, y] = [self.head.scored, self.head.normed].map(|all| all.top(scored));
+        device.run(Op::Gather { table: last, rows: inputs.scored_rows.top(scored), y: x })?;
         device.run(Op::Norm { norm: model.weights.final_norm, x, y, skip: None })
     }
 
@@ -225,17 +225,18 @@ impl Decoder {
         batch: &Batch,
         cached: usize,
         dropout_rate: f32,
-        banded: bool,
+        padded: bool,
     ) -> Result<()> {
-        let (inputs, spans) = (&mut self.buffers.inputs, bands::span_count(batch));
-        let filled = banded.then(|| bands::filled(batch, self.capacity.tokens));
-        let batch = filled.as_ref().unwrap_or(batch);
-        let sharing =
-            batch.sharing.as_ref().map(|it| inputs.sharing.upload(device, it)).transpose()?;
-        let (rows, scored) = (batch.rows() - cached, batch.scored());
-        self.pass = Pass { rows, sharing, cached, scored, dropout_rate, banded };
+        let spans = buckets::span_count(batch);
+        let with_padding = padded.then(|| buckets::padded(batch, self.buffers.capacity.tokens));
+        let batch = with_padding.as_ref().unwrap_or(batch);
+        let inputs = &mut self.buffers.inputs;
+        let prefixes =
+            batch.prefixes.as_ref().map(|it| inputs.prefixes.upload(device, it)).transpose()?;
+        let rows = batch.rows() - cached;
+        self.pass = Pass { rows, prefixes, cached, scored: batch.scored(), dropout_rate, padded };
         inputs.spans.set(device, &batch.spans)?;
-        if banded {
+        if padded {
             inputs.spans.pad(device, spans)?;
         }
         let columns = [
@@ -259,10 +260,11 @@ impl Decoder {
         losses: Matrix,
         dx: Option<Matrix>,
     ) -> Result<()> {
-        let (inputs, scored) = (&self.buffers.inputs, self.pass.scored);
+        let inputs = &self.buffers.inputs;
+        let scored = self.pass.scored;
         device.upload(inputs.weights.top(scored), weights.rows)?;
         device.run(Op::CrossEntropy(CrossEntropy {
-            x: self.buffers.scratch.normed.top(scored),
+            x: self.head.normed.top(scored),
             head: model.weights.head,
             targets: inputs.targets.top(scored),
             weights: inputs.weights.top(scored),
@@ -274,42 +276,22 @@ impl Decoder {
 
     /// All that the layers' operations depend on. `direction` tells a pass's graphs apart.
     fn graph_key(&self, model: &Model, direction: usize) -> Option<GraphKey> {
-        let (inputs, Pass { rows, sharing, dropout_rate, banded, .. }) =
-            (&self.buffers.inputs, self.pass);
+        let inputs = &self.buffers.inputs;
+        let Pass { rows, prefixes, dropout_rate, padded, .. } = self.pass;
         // The ids stand for the decoder and the model. Freeing either drops its graphs.
-        banded.then_some([
+        padded.then_some([
             inputs.ids.buffer.0,
             model.trainable.values.buffer.0,
             direction,
             rows,
-            sharing.map_or(0, Maps::tokens),
+            prefixes.map_or(0, PrefixMaps::tokens),
             inputs.spans.list().len(),
             dropout_rate.to_bits() as usize,
         ])
     }
 
-    /// The scored rows of the last stream, in memory that the backward pass needs only later.
-    fn picked(&self) -> Matrix {
-        self.buffers.scratch.d_stream.top(self.pass.scored)
-    }
-
-    /// The first layers all save into slot 0, which the next layer then takes for good. The backward
-    /// pass reaches them after it, when the slot is free to recompute them in.
-    fn shared_slot_layers(&self, model: &Model) -> usize {
-        model.architecture.layers - self.buffers.saved.len()
-    }
-
     fn layer<'a>(&'a self, model: &'a Model, index: usize) -> LayerPass<'a> {
-        LayerPass {
-            architecture: &model.architecture,
-            weights: &model.weights.layers[index],
-            index,
-            buffers: &self.buffers,
-            saved: self.buffers.saved[index.saturating_sub(self.shared_slot_layers(model))],
-            rows: self.pass.rows,
-            sharing: self.pass.sharing,
-            cached: self.pass.cached,
-            dropout_rate: self.pass.dropout_rate,
-        }
+        let memory = self.activations.of_layer(index);
+        LayerPass { model, index, buffers: &self.buffers, memory, pass: self.pass }
     }
 }

@@ -7,7 +7,7 @@ use crate::backend::op::{Linear, LogitGradients, Projection, Weight};
 use crate::backend::{DType, Device, Matrix, Op, Purpose};
 use crate::model::Model;
 
-/// The head's trained tokens, and room for the gradient of their logits.
+/// The head's trained tokens, and memory for the gradient of their logits.
 #[derive(Clone, Copy)]
 pub(super) struct HeadTokens {
     tokens: Matrix,
@@ -17,7 +17,8 @@ pub(super) struct HeadTokens {
 impl HeadTokens {
     pub fn allocate(device: &mut Device, model: &Model, rows: usize) -> Result<Option<Self>> {
         let Some(trained) = &model.weights.head_tokens else { return Ok(None) };
-        let (count, compute) = (trained.tokens.len(), trained.rows.value.dtype);
+        let count = trained.tokens.len();
+        let compute = trained.rows.value.dtype;
         let tokens = device.allocate(Purpose::Activations, count, 1, DType::U32)?;
         device.upload(tokens, &trained.tokens)?;
         let d_logits = device.allocate(Purpose::Activations, rows, count, compute)?;
@@ -40,7 +41,7 @@ impl Decoder {
         };
         let inputs = &self.buffers.inputs;
         let [x, targets, weights, d_logits] =
-            [self.buffers.scratch.normed, inputs.targets, inputs.weights, d_logits]
+            [self.head.normed, inputs.targets, inputs.weights, d_logits]
                 .map(|all| all.top(self.pass.scored));
         let head = model.weights.head.value;
         let op = LogitGradients { x, head, targets, weights, losses, tokens, d_logits };
@@ -50,7 +51,7 @@ impl Decoder {
         device.run(Op::LinearBackward { linear, dy: d_logits, dx: None })
     }
 
-    /// Ends a backward pass: by then the last stream and the head's inputs are free to be used.
+    /// Ends a backward pass: by then the head's buffers and inputs are free to be used.
     pub(super) fn embedding_token_gradients(
         &self,
         device: &mut Device,
@@ -60,17 +61,13 @@ impl Decoder {
         let table = trained.and_then(|trained| trained.rows.gradient);
         let (positions, slots) = &self.trained_inputs;
         let Some(table) = table.filter(|_| !slots.is_empty()) else { return Ok(()) };
-        let (buffers, last) = (&self.buffers, model.architecture.layers);
+        let buffers = &self.buffers;
         let [rows, table_rows, x] =
-            [buffers.inputs.scored_rows, buffers.inputs.targets, buffers.stream(last)]
+            [buffers.inputs.scored_rows, buffers.inputs.targets, self.head.gradient]
                 .map(|all| all.top(slots.len()));
         device.upload(rows, positions)?;
         device.upload(table_rows, slots)?;
-        device.run(Op::Gather {
-            table: buffers.scratch.d_stream.top(self.pass.rows),
-            rows,
-            y: x,
-        })?;
+        device.run(Op::Gather { table: buffers.d_stream.top(self.pass.rows), rows, y: x })?;
         device.run(Op::ScatterAdd { x, rows: table_rows, table })
     }
 }

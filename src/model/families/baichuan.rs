@@ -5,7 +5,8 @@ use anyhow::{Result, ensure};
 
 use super::{Family, llama};
 use crate::model::config::Config;
-use crate::model::{Architecture, LinearModule, Positions};
+use crate::model::decoder::Positions;
+use crate::model::{Architecture, LinearModule};
 
 pub const FAMILY: Family =
     Family { model_type: "baichuan", classes: &["BaichuanForCausalLM"], describe };
@@ -13,18 +14,20 @@ pub const FAMILY: Family =
 const SECOND_GENERATION_VOCABULARY: usize = 125_696;
 
 fn describe(config: &Config) -> Result<Architecture> {
-    let mut architecture = llama::block(config, "Baichuan", llama::Biases::default())?;
-    let Architecture { hidden, heads, vocabulary, .. } = architecture;
-    architecture.modules.qkv =
-        vec![LinearModule::new("self_attn.W_pack", heads.width(), hidden, false)];
+    let mut architecture = llama::decoder(config, "Baichuan", llama::Biases::default())?;
+    let Architecture { hidden, vocabulary, .. } = architecture;
     // Only 7B ships with `max_position_embeddings`, but people add it to 13B for other tools.
     let alibi = match hidden {
         4096 => false,
         5120 => true,
         _ => !config.has("max_position_embeddings"),
     };
-    if alibi {
-        architecture.positions = Positions::Alibi { slopes: slopes(heads.heads) };
+    for attention in architecture.attentions_mut() {
+        let heads = attention.heads;
+        attention.qkv = vec![LinearModule::new("self_attn.W_pack", heads.width(), hidden, false)];
+        if alibi {
+            attention.positions = Positions::Alibi { slopes: slopes(heads.heads) };
+        }
     }
     if vocabulary >= SECOND_GENERATION_VOCABULARY || config.has("z_loss_weight") {
         let weight = config.get::<f32>("z_loss_weight")?.unwrap_or(0.0);

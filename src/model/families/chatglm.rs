@@ -1,11 +1,12 @@
-//! ChatGLM2, ChatGLM3 and GLM-4: LLaMA's block with fused matrices and half of each head rotated.
+//! ChatGLM2, ChatGLM3 and GLM-4: LLaMA's layer with fused matrices and half of each head rotated.
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Family, USE_ORIGINAL, chatglm_6b, rotary};
-use crate::backend::op::{Activation, HeadLayout, NormKind, Pairing};
+use super::{Family, USE_ORIGINAL, chatglm_6b, llama, rotary};
+use crate::backend::op::{Activation, HeadLayout, Pairing};
 use crate::model::config::Config;
-use crate::model::{Architecture, LinearModule, Modules, Positions, Residual};
+use crate::model::decoder::{Mlp, Positions, SelfAttention};
+use crate::model::{Architecture, LinearModule, Modules};
 
 pub const FAMILY: Family = Family {
     model_type: "chatglm",
@@ -45,42 +46,28 @@ fn later(config: &Config) -> Result<Architecture> {
     let bias = config.flag("add_bias_linear", false)?;
     let qkv_bias = config.flag("add_qkv_bias", false)? || bias;
     let vocabulary = config.size("padded_vocab_size")?;
-    Ok(Architecture {
-        family: "ChatGLM",
-        vocabulary,
-        hidden,
-        mlp_width,
-        layers,
-        heads: layout,
-        norm: NormKind::Rms,
-        epsilon: config.positive("layernorm_epsilon", Some(1e-5))? as f32,
+    let attention = SelfAttention::new(
+        layout,
+        positions(config, size / 2, vocabulary)?,
+        vec![LinearModule::new("self_attention.query_key_value", layout.width(), hidden, qkv_bias)],
+        LinearModule::new("self_attention.dense", hidden, heads * size, bias),
+    );
+    let mlp = Mlp {
+        up: vec![LinearModule::new("mlp.dense_h_to_4h", 2 * mlp_width, hidden, bias)],
         activation: Activation::SwiGlu,
-        residual: Residual::PreNorm,
-        windows: vec![None; layers],
-        positions: positions(config, size / 2, vocabulary)?,
-        normalized_head: false,
-        z_loss_weight: 0.0,
-        tied: false,
+        down: LinearModule::new("mlp.dense_4h_to_h", hidden, mlp_width, bias),
+    };
+    let modules = Modules {
+        embedding: "transformer.embedding.word_embeddings",
+        layers: "transformer.encoder.layers",
+        final_norm: "transformer.encoder.final_layernorm",
+        head: "transformer.output_layer",
+    };
+    let layers = vec![llama::layer(llama::NORMS, attention, mlp); layers];
+    Ok(Architecture {
+        epsilon: config.positive("layernorm_epsilon", Some(1e-5))? as f32,
         context: config.length("seq_length")?.unwrap_or(2048),
-        modules: Modules {
-            embedding: "transformer.embedding.word_embeddings",
-            layers: "transformer.encoder.layers",
-            attention_norm: "input_layernorm",
-            qkv: vec![LinearModule::new(
-                "self_attention.query_key_value",
-                layout.width(),
-                hidden,
-                qkv_bias,
-            )],
-            head_norms: None,
-            attention_output: LinearModule::new("self_attention.dense", hidden, heads * size, bias),
-            mlp_norm: "post_attention_layernorm",
-            mlp_input: vec![LinearModule::new("mlp.dense_h_to_4h", 2 * mlp_width, hidden, bias)],
-            mlp_output: LinearModule::new("mlp.dense_4h_to_h", hidden, mlp_width, bias),
-            final_norm: "transformer.encoder.final_layernorm",
-            head: "transformer.output_layer",
-        },
-        prequantized: None,
+        ..Architecture::new("ChatGLM", vocabulary, hidden, layers, modules)
     })
 }
 

@@ -10,8 +10,9 @@ pub const FAMILY: Family =
     Family { model_type: "mistral", classes: &["MistralForCausalLM"], describe };
 
 fn describe(config: &Config) -> Result<Architecture> {
-    let mut architecture = llama::block(config, "Mistral", llama::Biases::default())?;
-    architecture.windows.fill(window(config)?);
+    let mut architecture = llama::decoder(config, "Mistral", llama::Biases::default())?;
+    let window = window(config)?;
+    architecture.attentions_mut().for_each(|attention| attention.window = window);
     Ok(architecture)
 }
 

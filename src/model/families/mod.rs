@@ -22,7 +22,7 @@ struct Family {
     describe: fn(&Config) -> Result<Architecture>,
 }
 
-const FAMILIES: [Family; 7] = [
+const FAMILIES: &[Family] = &[
     baichuan::FAMILY,
     chatglm::FAMILY,
     llama::FAMILY,
@@ -33,7 +33,7 @@ const FAMILIES: [Family; 7] = [
 ];
 
 pub(super) fn describe(config: &Config) -> Result<Architecture> {
-    let known = FAMILIES.map(|family| family.model_type).join(", ");
+    let known = Vec::from_iter(FAMILIES.iter().map(|family| family.model_type)).join(", ");
     let model_type: String = config.required("model_type")?;
     let family = FAMILIES.iter().find(|family| family.model_type == model_type);
     let family = family.with_context(|| {

@@ -1,11 +1,12 @@
-//! The first Qwen: LLaMA's block under GPT-2's names.
+//! The first Qwen: LLaMA's layer under GPT-2's names.
 
 use anyhow::{Result, ensure};
 
-use super::{Family, even_share, rotary};
-use crate::backend::op::{Activation, HeadLayout, NormKind, Pairing};
+use super::{Family, even_share, llama, rotary};
+use crate::backend::op::{Activation, HeadLayout, Pairing};
 use crate::model::config::Config;
-use crate::model::{Architecture, LinearModule, Modules, Residual};
+use crate::model::decoder::{Mlp, SelfAttention};
+use crate::model::{Architecture, LinearModule, Modules};
 
 pub const FAMILY: Family = Family { model_type: "qwen", classes: &["QWenLMHeadModel"], describe };
 
@@ -27,40 +28,31 @@ fn describe(config: &Config) -> Result<Architecture> {
     let mlp_width = config.size(width_key)? / 2;
     ensure!(mlp_width > 0, "\"{width_key}\" must be at least 2");
     let theta = config.positive("rotary_emb_base", Some(10_000.0))?;
-    Ok(Architecture {
-        family: "Qwen",
-        vocabulary: config.size("vocab_size")?,
-        hidden,
-        mlp_width,
-        layers,
-        heads: HeadLayout { heads, kv_heads: heads, size, interleaved: false },
-        norm: NormKind::Rms,
-        epsilon: config.positive("layer_norm_epsilon", Some(1e-6))? as f32,
+    let attention = SelfAttention::new(
+        HeadLayout { heads, kv_heads: heads, size, interleaved: false },
+        rotary::positions(Pairing::Halves, rotary::frequencies(theta, size)),
+        vec![LinearModule::new("attn.c_attn", 3 * hidden, hidden, true)],
+        LinearModule::new("attn.c_proj", hidden, hidden, false),
+    );
+    let mlp = Mlp {
+        // `w2` is the gate.
+        up: ["mlp.w2", "mlp.w1"]
+            .map(|name| LinearModule::new(name, mlp_width, hidden, false))
+            .into(),
         activation: Activation::SwiGlu,
-        residual: Residual::PreNorm,
-        windows: vec![None; layers],
-        positions: rotary::positions(Pairing::Halves, rotary::frequencies(theta, size)),
-        normalized_head: false,
-        z_loss_weight: 0.0,
+        down: LinearModule::new("mlp.c_proj", hidden, mlp_width, false),
+    };
+    let modules = Modules {
+        embedding: "transformer.wte",
+        layers: "transformer.h",
+        final_norm: "transformer.ln_f",
+        head: "lm_head",
+    };
+    let layers = vec![llama::layer(["ln_1", "ln_2"], attention, mlp); layers];
+    Ok(Architecture {
+        epsilon: config.positive("layer_norm_epsilon", Some(1e-6))? as f32,
         tied: config.flag("tie_word_embeddings", false)?,
         context: config.length("seq_length")?.unwrap_or(2048),
-        modules: Modules {
-            embedding: "transformer.wte",
-            layers: "transformer.h",
-            attention_norm: "ln_1",
-            qkv: vec![LinearModule::new("attn.c_attn", 3 * hidden, hidden, true)],
-            head_norms: None,
-            attention_output: LinearModule::new("attn.c_proj", hidden, hidden, false),
-            mlp_norm: "ln_2",
-            // `w2` is the gate.
-            mlp_input: vec![
-                LinearModule::new("mlp.w2", mlp_width, hidden, false),
-                LinearModule::new("mlp.w1", mlp_width, hidden, false),
-            ],
-            mlp_output: LinearModule::new("mlp.c_proj", hidden, mlp_width, false),
-            final_norm: "transformer.ln_f",
-            head: "lm_head",
-        },
-        prequantized: None,
+        ..Architecture::new("Qwen", config.size("vocab_size")?, hidden, layers, modules)
     })
 }

@@ -11,23 +11,26 @@ pub const FAMILY: Family = Family { model_type: "qwen2", classes: &["Qwen2ForCau
 fn describe(config: &Config) -> Result<Architecture> {
     // The biases are there whatever this says.
     config.ignore(&["attention_bias"]);
-    let block = llama::block(config, "Qwen2", llama::Biases { qkv: true, ..Default::default() })?;
-    Ok(Architecture { windows: windows(config, block.layers)?, ..block })
+    let biases = llama::Biases { qkv: true, ..Default::default() };
+    with_windows(config, llama::decoder(config, "Qwen2", biases)?)
 }
 
-pub fn windows(config: &Config, layers: usize) -> Result<Vec<Option<usize>>> {
+pub fn with_windows(config: &Config, mut architecture: Architecture) -> Result<Architecture> {
     config.ignore(&["sliding_window"]);
     let window =
         if config.flag("use_sliding_window", false)? { mistral::window(config)? } else { None };
     let first_windowed = config.get("max_window_layers")?.unwrap_or(28);
-    let Some(kinds) = config.get::<Vec<String>>("layer_types")? else {
-        return Ok((0..layers).map(|layer| window.filter(|_| layer >= first_windowed)).collect());
-    };
-    ensure!(kinds.len() == layers, "\"layer_types\" lists {} of {layers} layers", kinds.len());
-    let of_kind = |kind: &String| match kind.as_str() {
-        "full_attention" => Ok(None),
-        "sliding_attention" => Ok(window),
-        _ => bail!("\"{kind}\" in \"layer_types\" is not implemented"),
-    };
-    kinds.iter().map(of_kind).collect()
+    let kinds = config.get::<Vec<String>>("layer_types")?;
+    let layers = architecture.layers.len();
+    let listed = kinds.as_ref().map_or(layers, Vec::len);
+    ensure!(listed == layers, "\"layer_types\" lists {listed} of {layers} layers");
+    for (layer, attention) in architecture.attentions_mut().enumerate() {
+        attention.window = match kinds.as_ref().map(|kinds| kinds[layer].as_str()) {
+            None => window.filter(|_| layer >= first_windowed),
+            Some("full_attention") => None,
+            Some("sliding_attention") => window,
+            Some(kind) => bail!("\"{kind}\" in \"layer_types\" is not implemented"),
+        };
+    }
+    Ok(architecture)
 }

@@ -11,8 +11,9 @@ pub const FAMILY: Family = Family { model_type: "qwen3", classes: &["Qwen3ForCau
 fn describe(config: &Config) -> Result<Architecture> {
     let bias = config.flag("attention_bias", false)?;
     let biases = llama::Biases { qkv: bias, output: bias, mlp: false };
-    let mut architecture = llama::block(config, "Qwen3", biases)?;
-    architecture.windows = qwen2::windows(config, architecture.layers)?;
-    architecture.modules.head_norms = Some(["self_attn.q_norm", "self_attn.k_norm"]);
-    Ok(architecture)
+    let mut architecture = llama::decoder(config, "Qwen3", biases)?;
+    for attention in architecture.attentions_mut() {
+        attention.head_norms = Some(["self_attn.q_norm", "self_attn.k_norm"]);
+    }
+    qwen2::with_windows(config, architecture)
 }

@@ -5,8 +5,8 @@ use std::f64::consts::TAU;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::backend::op::Pairing;
-use crate::model::Positions;
 use crate::model::config::Config;
+use crate::model::decoder::Positions;
 
 /// `θ^(−2i / width)` for each pair of `width` channels.
 pub fn frequencies(theta: f64, width: usize) -> impl Iterator<Item = f64> {

@@ -34,7 +34,8 @@ pub fn load(
     checksum.update(&state);
     let state: State = serde_json::from_slice(&state)
         .with_context(|| format!("the quantisation state of {stored} is damaged"))?;
-    let (found, shape) = (&state.shape, [weight.rows, weight.cols]);
+    let found = &state.shape;
+    let shape = [weight.rows, weight.cols];
     ensure!(*found == shape, "{stored} has the shape {found:?}, but the config implies {shape:?}");
     ensure!(
         state.blocksize == BLOCK && state.nested_blocksize.is_none_or(|size| size == GROUP),
@@ -66,7 +67,8 @@ fn copy(
     view: Matrix,
     checksum: &mut Digest,
 ) -> Result<()> {
-    let (bytes, needed) = (stored.bytes()?, view.byte_range().len());
+    let bytes = stored.bytes()?;
+    let needed = view.byte_range().len();
     ensure!(bytes.len() == needed, "{stored} has {} bytes instead of {needed}", bytes.len());
     ensure!(all_finite(view.dtype, &bytes), "{stored} holds NaN or infinity");
     checksum.update(&bytes);

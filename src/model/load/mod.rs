@@ -12,9 +12,9 @@ use anyhow::Result;
 
 pub use base::BaseWeights;
 
-use super::pool::Pool;
+use super::arena::Arena;
 use super::trainable::unit_row_norm;
-use super::weights::Home;
+use super::weights::Placement;
 use super::{Architecture, BaseTensor, Model, Role};
 use crate::backend::{DType, Device, Op, Purpose};
 use stream::Job;
@@ -33,18 +33,20 @@ impl Model {
             Architecture { vocabulary: self.stored_vocabulary, ..self.architecture.clone() };
         let base = BaseWeights::open(folder, &stored)?;
         self.clear(device)?;
-        let needs_norm = |(tensor, home): &(BaseTensor, Home)| {
-            stored.normalized_head && tensor.role == Role::Head && matches!(home, Home::Frozen(_))
+        let needs_norm = |(tensor, placement): &(BaseTensor, Placement)| {
+            stored.normalized_head
+                && tensor.role == Role::Head
+                && matches!(placement, Placement::Frozen(_))
         };
-        let norm = self.homes.iter().any(needs_norm);
+        let norm = self.placements.iter().any(needs_norm);
         let norm =
             norm.then(|| unit_row_norm(device, Purpose::Staging, stored.hidden)).transpose()?;
-        let job = |placed: &(BaseTensor, Home)| Job {
+        let job = |placed: &(BaseTensor, Placement)| Job {
             tensor: placed.0.clone(),
-            home: placed.1,
+            placement: placed.1,
             norm: norm.filter(|_| needs_norm(placed)),
         };
-        let jobs: Vec<_> = self.homes.iter().map(job).collect();
+        let jobs: Vec<_> = self.placements.iter().map(job).collect();
         let loaded = stream::run(device, &base, &jobs, progress)?;
         for weight in loaded.quantized {
             self.update_quantized(weight);
@@ -60,7 +62,7 @@ impl Model {
     fn finish_loading(&mut self, device: &mut Device) -> Result<()> {
         self.expand(device)?;
         if let Some(lengths) = &mut self.trainable.lengths {
-            lengths.measure(device, &self.weights.layers)?;
+            lengths.measure(device, &self.weights)?;
         }
         self.trainable.token_rows.iter().try_for_each(|rows| rows.read_table(device))?;
         self.trainable.refresh(device)
@@ -68,12 +70,12 @@ impl Model {
 
     /// The sizes of the buffers that [`Model::load`] takes on the device while it runs.
     pub fn staging_bytes(&self) -> [usize; 2] {
-        let job = |(tensor, home): &(BaseTensor, Home)| Job {
+        let job = |(tensor, placement): &(BaseTensor, Placement)| Job {
             tensor: tensor.clone(),
-            home: *home,
+            placement: *placement,
             norm: None,
         };
-        stream::staging_floats(&self.homes.iter().map(job).collect::<Vec<_>>())
+        stream::staging_floats(&self.placements.iter().map(job).collect::<Vec<_>>())
             .map(|floats| 4 * floats)
     }
 
@@ -97,10 +99,11 @@ impl BaseWeights {
         double: bool,
     ) -> Result<Vec<f32>> {
         let (rows, cols) = (tensor.rows, tensor.cols);
-        let ((weight, y), _) = Pool::carve(device, Purpose::Staging, |pool| {
-            (pool.quantized(rows, cols, double), pool.matrix(rows, cols, DType::F32))
+        let ((weight, y), _) = Arena::carve(device, Purpose::Staging, |arena| {
+            (arena.quantized(rows, cols, double), arena.matrix(rows, cols, DType::F32))
         })?;
-        let job = Job { tensor: tensor.clone(), home: Home::Quantized(weight), norm: None };
+        let job =
+            Job { tensor: tensor.clone(), placement: Placement::Quantized(weight), norm: None };
         for weight in stream::run(device, self, &[job], &mut |_, _| {})?.quantized {
             device.run(Op::Dequantize { weight, y })?;
         }

@@ -7,7 +7,7 @@ use rand_chacha::ChaCha8Rng;
 use super::scales;
 use crate::backend::nf4::BLOCK;
 use crate::backend::{DType, Device, Matrix};
-use crate::model::weights::Home;
+use crate::model::weights::Placement;
 use crate::model::{Model, Role};
 
 /// Values repeat with this period. It is prime, so that rows differ.
@@ -24,20 +24,23 @@ impl Model {
         let floats: Vec<f32> =
             (0..2 * PERIOD).map(|_| random.random_range(-BOUND..BOUND)).collect();
         let codes: Vec<u8> = (0..2 * PERIOD).map(|_| random.random()).collect();
-        let (wide, compute) = (DType::F32.encode(&floats), self.spec.compute.encode(&floats));
-        for (tensor, home) in self.homes.clone() {
+        let wide = DType::F32.encode(&floats);
+        let compute = self.spec.compute.encode(&floats);
+        for (tensor, placement) in self.placements.clone() {
             let start = random.random_range(0..PERIOD);
-            match home {
-                Home::Quantized(weight) => {
+            match placement {
+                Placement::Quantized(weight) => {
                     tile(device, weight.codes, &codes, start)?;
                     let maxima = vec![BOUND; (weight.rows * weight.cols).div_ceil(BLOCK)];
                     self.update_quantized(scales::store(device, weight, &maxima)?);
                 }
-                Home::Frozen(view) | Home::Trained(view) => match (tensor.role, view.dtype) {
-                    (Role::NormWeight, _) => device.upload(view, &vec![1.0_f32; view.cols])?,
-                    (_, DType::F32) => tile(device, view, &wide, start)?,
-                    _ => tile(device, view, &compute, start)?,
-                },
+                Placement::Frozen(view) | Placement::Trained(view) => {
+                    match (tensor.role, view.dtype) {
+                        (Role::NormWeight, _) => device.upload(view, &vec![1.0_f32; view.cols])?,
+                        (_, DType::F32) => tile(device, view, &wide, start)?,
+                        _ => tile(device, view, &compute, start)?,
+                    }
+                }
             }
         }
         self.finish_loading(device)?;

@@ -73,8 +73,8 @@ mod tests {
     use super::*;
     use crate::backend::reference::Reference;
     use crate::backend::{DType, Op, Purpose};
+    use crate::model::arena::Arena;
     use crate::model::checkpoint::Checkpoint;
-    use crate::model::pool::Pool;
 
     #[test]
     fn nested_scales_are_those_of_bitsandbytes_bit_for_bit() -> Result<()> {
@@ -85,7 +85,7 @@ mod tests {
             let &[rows, cols] = file.get("input")?.shape() else { panic!("not a matrix") };
             let device = &mut Device::new(Box::new(Reference::new()));
             let (weight, _) =
-                Pool::carve(device, Purpose::Weights, |pool| pool.quantized(rows, cols, true))?;
+                Arena::carve(device, Purpose::Weights, |arena| arena.quantized(rows, cols, true))?;
             device.upload(weight.codes, &file.get("packed")?.bytes()?)?;
             let weight = store(device, weight, &floats("single.absmax")?)?;
 

@@ -12,7 +12,7 @@ use crate::backend::nf4::{BLOCK, Nf4Weight};
 use crate::backend::op::Norm;
 use crate::backend::{DType, Device, Matrix, Op, Purpose};
 use crate::model::BaseTensor;
-use crate::model::weights::Home;
+use crate::model::weights::Placement;
 
 /// Small enough to be in the cache still when it is quantised.
 const CHUNK_ELEMENTS: usize = 1 << 19;
@@ -21,7 +21,7 @@ const CHUNKS_AHEAD: usize = 8;
 /// A tensor and its destination. Rows beyond the stored ones get the stored rows' mean.
 pub(super) struct Job {
     pub tensor: BaseTensor,
-    pub home: Home,
+    pub placement: Placement,
     /// Applied to each row on the way.
     pub norm: Option<Norm>,
 }
@@ -61,8 +61,8 @@ fn checksum() -> Digest {
 pub(super) fn staging_floats(jobs: &[Job]) -> [usize; 2] {
     let most = |size: fn(&Job) -> usize| jobs.iter().map(size).max().unwrap_or(1);
     let chunk = most(|job| job.chunk_rows() * job.tensor.cols);
-    let blocks = most(|job| match job.home {
-        Home::Quantized(_) => job.elements().div_ceil(BLOCK),
+    let blocks = most(|job| match job.placement {
+        Placement::Quantized(_) => job.elements().div_ceil(BLOCK),
         _ => 1,
     });
     [chunk, blocks]
@@ -89,7 +89,8 @@ pub(super) fn run(
             sums.map_err(|error| full.send(Err(error)).ok()).unwrap_or_default()
         });
         let mut writer = Writer { device, staging, maxima, chunks, spent, sums: Sums::new() };
-        let (mut quantized, mut done) = (Vec::new(), 0);
+        let mut quantized = Vec::new();
+        let mut done = 0;
         for job in jobs {
             quantized.extend(writer.fill(base, job)?);
             done += job.elements();
@@ -116,9 +117,12 @@ fn read(
     full: &SyncSender<Result<Chunk>>,
     spare: &Receiver<Vec<u8>>,
 ) -> Result<(String, u64)> {
-    let (stored, mut checksum) = (base.stored(&job.tensor)?, checksum());
-    let (dtype, cols) = (stored.dtype()?, job.tensor.cols);
-    let (stored_rows, step) = ((stored.elements() / cols).min(job.tensor.rows), job.chunk_rows());
+    let stored = base.stored(&job.tensor)?;
+    let mut checksum = checksum();
+    let dtype = stored.dtype()?;
+    let cols = job.tensor.cols;
+    let stored_rows = (stored.elements() / cols).min(job.tensor.rows);
+    let step = job.chunk_rows();
     let mut sums = (job.tensor.rows > stored_rows).then(|| vec![0.0_f64; cols]);
     for row in (0..stored_rows).step_by(step) {
         let mut bytes = spare.try_recv().unwrap_or_default();
@@ -154,7 +158,9 @@ impl Writer<'_> {
     fn fill(&mut self, base: &BaseWeights, job: &Job) -> Result<Option<Nf4Weight>> {
         if base.is_quantized(&job.tensor) {
             let name = job.tensor.name();
-            let Home::Quantized(weight) = job.home else { bail!("{name} is stored in 4 bits") };
+            let Placement::Quantized(weight) = job.placement else {
+                bail!("{name} is stored in 4 bits")
+            };
             let mut sum = checksum();
             let weight =
                 bitsandbytes::load(self.device, &base.checkpoint, &name, weight, &mut sum)?;
@@ -168,7 +174,7 @@ impl Writer<'_> {
             // The reader may have finished already.
             self.spent.send(chunk.bytes).ok();
         }
-        let Home::Quantized(weight) = job.home else { return Ok(None) };
+        let Placement::Quantized(weight) = job.placement else { return Ok(None) };
         let maxima =
             self.device.download(self.maxima.reshape(1, job.elements().div_ceil(BLOCK)))?;
         scales::store(self.device, weight, &maxima).map(Some)
@@ -176,17 +182,18 @@ impl Writer<'_> {
 
     /// Returns the number of rows in the chunk.
     fn write(&mut self, job: &Job, row: usize, chunk: &Chunk) -> Result<usize> {
-        let (dtype, cols) = (chunk.dtype, job.tensor.cols);
+        let dtype = chunk.dtype;
+        let cols = job.tensor.cols;
         let rows = chunk.bytes.len() / dtype.bytes() / cols;
         let x = Matrix { dtype, ..self.staging }.reshape(rows, cols);
-        let op = match job.home {
-            Home::Quantized(weight) => {
+        let op = match job.placement {
+            Placement::Quantized(weight) => {
                 let (start, end) = (row * cols, (row + rows) * cols);
                 let codes = weight.codes.slice_cols(start / 2..end.div_ceil(2));
                 let maxima = self.maxima.slice_cols(start / BLOCK..end.div_ceil(BLOCK));
                 Op::Quantize { x: x.reshape(1, rows * cols), codes, maxima }
             }
-            Home::Frozen(whole) | Home::Trained(whole) => {
+            Placement::Frozen(whole) | Placement::Trained(whole) => {
                 let y = whole.slice_rows(row..row + rows);
                 match job.norm {
                     Some(norm) => Op::Norm { norm, x, y, skip: None },

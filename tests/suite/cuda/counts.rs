@@ -175,7 +175,9 @@ fn less_memory_gives_up_expanded_weights_and_then_kept_outputs() {
     crate::support::needs_simulator!();
     let mut cap = 1 << 30;
     let moved = [(); 4].map(|()| {
-        let statistics = bench(&format!("--lora_rank {RANK} --max_steps 1 --max_memory {cap}B"));
+        // So few tokens that the activations are not rounded up to a whole page.
+        let flags = format!("--lora_rank {RANK} --max_steps 1 --max_seq_length 32");
+        let statistics = bench(&format!("{flags} --max_memory {cap}B"));
         let peak = statistics["peak_bytes"].as_u64().unwrap();
         let forecast = statistics["bench"]["memory_bytes"].as_u64().unwrap();
         assert_eq!(statistics["unaligned_products"], 0);

@@ -148,7 +148,7 @@ fn targets_given_by_a_pattern_or_by_layer_are_taken_from_the_tensors() -> Result
     {
         let model = planned("llama3", altered(changes, first_layer)?)?;
         assert_eq!(model.trainable.tensors.len(), 14);
-        assert!(model.weights.layers[1].qkv[0].adapter.is_none());
+        assert!(model.weights.layers[1][0].linears[0].parts[0].adapter.is_none());
     }
     Ok(())
 }

@@ -117,7 +117,9 @@ fn a_matrix_of_several_chunks_is_quantised_as_a_whole_one() -> Result<()> {
     })?;
     let (device, storage) = (&mut cpu(), Storage::Nf4 { double: false });
     let model = load(device, folder.path(), &Spec { storage, ..spec(Trained::Nothing) })?;
-    let Weight::Nf4(weight) = model.weights.layers[0].mlp_input[0].weight else { panic!("dense") };
+    let Weight::Nf4(weight) = model.weights.layers[0][1].linears[0].parts[0].weight else {
+        panic!("dense")
+    };
     let Scales::Plain(scales) = weight.scales else { panic!("nested") };
 
     let values = Checkpoint::open(folder.path())?

@@ -5,7 +5,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 use trainer::backend::{Device, Purpose};
-use trainer::model::{Architecture, Lora, Model, Positions, Spec, Trained, read_json};
+use trainer::model::decoder::Positions;
+use trainer::model::{Architecture, Lora, Model, Spec, Trained, read_json};
 
 use super::support::*;
 use crate::support::{fixture, shared};
@@ -89,11 +90,12 @@ fn other_spellings_describe_the_same_model() -> Result<()> {
 
 #[test]
 fn qwen2_has_a_window_only_in_the_layers_that_ask_for_one() -> Result<()> {
+    let windows = |found: Architecture| Vec::from_iter(found.attentions().map(|it| it.window));
     let upper = json!({"use_sliding_window": true, "max_window_layers": 1});
-    assert_eq!(altered("qwen2", upper)?.windows, [None, Some(12)]);
+    assert_eq!(windows(altered("qwen2", upper)?), [None, Some(12)]);
     let listed =
         json!({"use_sliding_window": true, "layer_types": ["sliding_attention", "full_attention"]});
-    assert_eq!(altered("qwen2", listed)?.windows, [Some(12), None]);
+    assert_eq!(windows(altered("qwen2", listed)?), [Some(12), None]);
     Ok(())
 }
 
@@ -138,7 +140,7 @@ fn real_configs_are_recognised() -> Result<()> {
     assert_eq!(folder.read_dir()?.count(), expected.len());
     for row in expected {
         let found = Architecture::read(&folder.join(format!("{}.json", row.0)))?;
-        let alibi = matches!(found.positions, Positions::Alibi { .. });
+        let alibi = found.attentions().all(|it| matches!(it.positions, Positions::Alibi { .. }));
         assert_eq!((row.0, found.family, alibi, found.parameters() / 10_000_000), row);
     }
     Ok(())

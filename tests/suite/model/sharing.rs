@@ -1,4 +1,4 @@
-//! Sharing the rows of common openings changes no loss and no gradient.
+//! Sharing the rows of common prefixes changes no loss and no gradient.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -31,8 +31,8 @@ fn with_dropout() -> Lora {
 fn compare(device: &mut Device, model: &Model, name: &str, tolerance: f64) -> Result<()> {
     let records = related(name)?;
     let apart = batch(model, &records, Some(7));
-    let shared = apart.clone().sharing_openings();
-    // ChatGLM-6B's prompt sees its own end, so equal openings have different activations.
+    let shared = apart.clone().sharing_prefixes();
+    // ChatGLM-6B's prompt sees its own end, so equal prefixes have different activations.
     ensure!((shared.rows() < shared.tokens()) == (name != "chatglm-6b"), "{} rows", shared.rows());
     let (expected, found) =
         (step_on(device, model, &records, &apart)?, step_on(device, model, &records, &shared)?);

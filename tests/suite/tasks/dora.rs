@@ -9,9 +9,11 @@ use trainer::args::Targets;
 use trainer::backend::op::Weight;
 use trainer::backend::reference::Reference;
 use trainer::backend::{DType, Device, Dropout, Op, Purpose, mix};
-use trainer::model::decoder::{Batch, Capacity, Decoder, LossWeights, Passes, row_keys};
+use trainer::model::decoder::{
+    Batch, Capacity, Decoder, LossWeights, Passes, Positions, SelfAttention, row_keys,
+};
 use trainer::model::{
-    Architecture, BaseWeights, Lora, Model, Part, Positions, Role, Sequence, Spec, Storage, Trained,
+    Architecture, BaseWeights, Lora, Model, Part, Role, Sequence, Spec, Storage, Trained,
 };
 
 use super::On;
@@ -89,7 +91,8 @@ impl Oracle<'_> {
     }
 
     fn attend(&self, [q, k, v]: [Tensor; 3]) -> Result<Tensor> {
-        let Architecture { heads, positions, .. } = &self.model.architecture;
+        let SelfAttention { heads, positions, .. } =
+            self.model.architecture.attentions().next().unwrap();
         let Positions::Rotary { frequencies, .. } = positions else { unreachable!() };
         let (tokens, half) = (IDS.len(), heads.size / 2);
         let angles = (0..tokens).flat_map(|at| frequencies.iter().map(move |it| at as f32 * it));
@@ -117,7 +120,7 @@ impl Oracle<'_> {
     fn loss(&self) -> Result<Tensor> {
         let (architecture, ids) = (&self.model.architecture, Tensor::new(&IDS, &Cpu)?);
         let mut x = self.base("model.embed_tokens", Role::Embedding).index_select(&ids, 0)?;
-        for layer in 0..architecture.layers {
+        for layer in 0..architecture.layers.len() {
             let norm = |name, x: &Tensor| self.norm(&architecture.in_layer(layer, name), x);
             let project = |which, x: &Tensor| self.project(layer, which, x);
             let u = norm("input_layernorm", &x)?;
@@ -245,8 +248,8 @@ fn magnitudes_start_at_the_lengths_of_a_large_quantised_matrix() -> Result<()> {
     let spec = Spec { storage: NF4, ..spec(Trained::Adapter(dora())) };
     let mut model = Model::allocate(device, Architecture::read(folder.path())?, &spec)?;
     model.randomize(device, 1)?;
-    let layer = &model.weights.layers[0];
-    for (projection, dora) in layer.projections().zip(&layer.dora) {
+    let linears = model.weights.layers[0].iter().flat_map(|block| &block.linears);
+    for (projection, dora) in linears.flat_map(|linear| linear.parts.iter().zip(&linear.dora)) {
         let Weight::Nf4(weight) = projection.weight else { unreachable!() };
         let y = device.allocate(Purpose::Staging, weight.rows, weight.cols, DType::F32)?;
         device.run(Op::Dequantize { weight, y })?;

@@ -6,27 +6,36 @@ use anyhow::Result;
 use crate::backend::nf4::{BLOCK, GROUP, Nf4Weight, Scales};
 use crate::backend::{BufferId, DType, Device, Matrix, Purpose};
 
-const ALIGNMENT: usize = 256;
+pub(super) const ALIGNMENT: usize = 256;
 
-pub(super) struct Pool {
+pub(super) struct Arena {
     buffer: BufferId,
     bytes: usize,
     /// The bytes that alignment leaves between the tensors.
     pub gaps: Vec<Matrix>,
 }
 
-impl Pool {
+impl Arena {
     /// Runs `layout` once to size the buffer and again to fill it.
     pub fn carve<T>(
         device: &mut Device,
         purpose: Purpose,
         layout: impl Fn(&mut Self) -> T,
     ) -> Result<(T, Self)> {
-        let mut sizing = Self { buffer: BufferId(0), bytes: 0, gaps: Vec::new() };
-        layout(&mut sizing);
-        let whole = device.allocate(purpose, 1, sizing.bytes, DType::U8)?;
-        let mut pool = Self { buffer: whole.buffer, bytes: 0, gaps: Vec::new() };
-        Ok((layout(&mut pool), pool))
+        let whole = device.allocate(purpose, 1, Self::measure(&layout), DType::U8)?;
+        let mut arena = Self::over(whole.buffer);
+        Ok((layout(&mut arena), arena))
+    }
+
+    /// The bytes that `layout` takes.
+    pub fn measure<T>(layout: impl Fn(&mut Self) -> T) -> usize {
+        let mut arena = Self::over(BufferId(0));
+        layout(&mut arena);
+        arena.bytes
+    }
+
+    pub fn over(buffer: BufferId) -> Self {
+        Self { buffer, bytes: 0, gaps: Vec::new() }
     }
 
     pub fn matrix(&mut self, rows: usize, cols: usize, dtype: DType) -> Matrix {

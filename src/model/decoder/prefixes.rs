@@ -1,8 +1,8 @@
-//! Sequences that open with the same tokens share those tokens' rows.
+//! Sequences with a common prefix share its rows.
 //!
 //! A system prompt, or the prompt of a preference pair, has the same activations in every sequence,
 //! and a gradient is linear in what flows back. So everything but attention works on one row for each
-//! distinct opening. Attention still sees every sequence whole: rows are copied out to tokens before
+//! distinct prefix. Attention still sees every sequence whole: rows are copied out to tokens before
 //! it, and their gradients are added up after it.
 
 use anyhow::Result;
@@ -16,7 +16,7 @@ const WORTHWHILE: usize = 25;
 
 /// Which tokens of a batch have which row.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Sharing {
+pub(super) struct SharedPrefixes {
     /// For each token.
     pub rows: Vec<u32>,
     /// For each row, the earliest token that has it.
@@ -27,7 +27,7 @@ pub(super) struct Sharing {
     owned: Vec<u32>,
 }
 
-impl Sharing {
+impl SharedPrefixes {
     /// For sequences of these lengths that lie end to end in `ids`.
     pub fn find(ids: &[u32], lengths: impl Iterator<Item = usize>) -> Option<Self> {
         let mut end = 0;
@@ -36,22 +36,26 @@ impl Sharing {
             end - len..end
         };
         let mut sequences: Vec<_> = lengths.map(place).collect();
-        // No earlier sequence then has a longer opening in common than the one just before.
+        // No earlier sequence then has a longer prefix in common than the one just before.
         sequences.sort_by_key(|tokens| &ids[tokens.clone()]);
-        let (mut rows, mut count, mut before) = (vec![0; ids.len()], 0, 0..0);
+        let mut rows = vec![0; ids.len()];
+        let mut count = 0;
+        let mut before = 0..0;
         for tokens in sequences {
             let same = |&(one, other): &(usize, usize)| ids[one] == ids[other];
             let common = tokens.clone().zip(before.clone()).take_while(same).count();
             rows.copy_within(before.start..before.start + common, tokens.start);
             for row in &mut rows[tokens.start + common..tokens.end] {
-                (*row, count) = (count, count + 1);
+                *row = count;
+                count += 1;
             }
             before = tokens;
         }
         if (ids.len() - count as usize) * WORTHWHILE < ids.len() {
             return None;
         }
-        let (mut firsts, mut nexts) = (vec![NO_ROW; count as usize], vec![NO_ROW; ids.len()]);
+        let mut firsts = vec![NO_ROW; count as usize];
+        let mut nexts = vec![NO_ROW; ids.len()];
         for (token, &row) in rows.iter().enumerate().rev() {
             nexts[token] = std::mem::replace(&mut firsts[row as usize], token as u32);
         }
@@ -62,7 +66,7 @@ impl Sharing {
 
     /// Grows to these sizes. The new tokens copy row 0, the new rows copy the first new token, and
     /// no gradient passes between them and the others.
-    pub fn add_filler(&mut self, rows: usize, tokens: usize) {
+    pub fn add_padding(&mut self, rows: usize, tokens: usize) {
         self.firsts.resize(rows, self.rows.len() as u32);
         self.rows.resize(tokens, 0);
         self.nexts.resize(tokens, NO_ROW);
@@ -70,23 +74,23 @@ impl Sharing {
     }
 }
 
-/// The device's copy of a [`Sharing`].
+/// The device's copy of a [`SharedPrefixes`].
 #[derive(Clone, Copy)]
-pub(super) struct Maps {
+pub(super) struct PrefixMaps {
     rows: Matrix,
     firsts: Matrix,
     nexts: Matrix,
     owned: Matrix,
 }
 
-impl Maps {
+impl PrefixMaps {
     pub fn allocate(device: &mut Device, tokens: usize) -> Result<Self> {
         let mut column = || device.allocate(Purpose::Activations, tokens, 1, DType::U32);
         Ok(Self { rows: column()?, firsts: column()?, nexts: column()?, owned: column()? })
     }
 
     /// Returns the part that is in use.
-    pub fn upload(self, device: &mut Device, sharing: &Sharing) -> Result<Self> {
+    pub fn upload(self, device: &mut Device, sharing: &SharedPrefixes) -> Result<Self> {
         let mut fill = |all: Matrix, values: &[u32]| {
             device.upload(all.top(values.len()), values).map(|()| all.top(values.len()))
         };
@@ -98,26 +102,33 @@ impl Maps {
         })
     }
 
+    /// Those of a pass with as many rows as tokens.
+    pub fn top(self, tokens: usize) -> Self {
+        let [rows, firsts, nexts, owned] =
+            [self.rows, self.firsts, self.nexts, self.owned].map(|all| all.top(tokens));
+        Self { rows, firsts, nexts, owned }
+    }
+
     pub fn tokens(self) -> usize {
         self.rows.rows
     }
 
     /// Gives every token its row.
-    pub fn spread(self, rows: Matrix, tokens: Matrix) -> Op<'static> {
+    pub fn to_tokens(self, rows: Matrix, tokens: Matrix) -> Op<'static> {
         Op::SumRows(SumRows { x: rows, firsts: self.rows, nexts: None, y: tokens })
     }
 
-    pub fn spread_backward(self, d_tokens: Matrix, d_rows: Matrix) -> Op<'static> {
+    pub fn to_tokens_backward(self, d_tokens: Matrix, d_rows: Matrix) -> Op<'static> {
         let nexts = Some(self.nexts);
         Op::SumRows(SumRows { x: d_tokens, firsts: self.firsts, nexts, y: d_rows })
     }
 
     /// Takes each row from its earliest token.
-    pub fn pick(self, tokens: Matrix, rows: Matrix) -> Op<'static> {
+    pub fn to_rows(self, tokens: Matrix, rows: Matrix) -> Op<'static> {
         Op::SumRows(SumRows { x: tokens, firsts: self.firsts, nexts: None, y: rows })
     }
 
-    pub fn pick_backward(self, d_rows: Matrix, d_tokens: Matrix) -> Op<'static> {
+    pub fn to_rows_backward(self, d_rows: Matrix, d_tokens: Matrix) -> Op<'static> {
         Op::SumRows(SumRows { x: d_rows, firsts: self.owned, nexts: None, y: d_tokens })
     }
 }
@@ -130,10 +141,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_short_opening_is_not_worth_sharing() {
+    fn a_short_prefix_is_not_worth_sharing() {
         let find = |len: u32| {
             let ids: Vec<u32> = (0..len).chain([0]).chain(2..=len).collect();
-            Sharing::find(&ids, [len as usize; 2].into_iter())
+            SharedPrefixes::find(&ids, [len as usize; 2].into_iter())
         };
         assert_eq!(find(12).map(|sharing| sharing.firsts.len()), Some(23));
         assert_eq!(find(13), None);
@@ -146,12 +157,12 @@ mod tests {
         fn tokens_share_a_row_exactly_when_all_up_to_them_is_the_same(
             sequences in prop::collection::vec(prop::collection::vec(0u32..2, 1..6), 3..5),
         ) {
-            let sharing = Sharing::find(&sequences.concat(), sequences.iter().map(Vec::len));
-            let Sharing { rows, firsts, nexts, owned } = sharing.expect("two open alike");
-            let openings: Vec<&[u32]> =
+            let sharing = SharedPrefixes::find(&sequences.concat(), sequences.iter().map(Vec::len));
+            let SharedPrefixes { rows, firsts, nexts, owned } = sharing.expect("two start alike");
+            let prefixes: Vec<&[u32]> =
                 sequences.iter().flat_map(|ids| (1..=ids.len()).map(|end| &ids[..end])).collect();
-            for (token, opening) in (0..).zip(&openings) {
-                let alike = (0..).zip(&openings).filter(|(_, other)| *other == opening);
+            for (token, prefix) in (0..).zip(&prefixes) {
+                let alike = (0..).zip(&prefixes).filter(|(_, other)| *other == prefix);
                 let alike: Vec<u32> = alike.map(|(other, _)| other).collect();
                 let row = rows[token as usize];
                 let next = |&at: &u32| Some(nexts[at as usize]).filter(|&next| next != NO_ROW);

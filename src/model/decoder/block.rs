@@ -1,0 +1,229 @@
+//! A layer is a list of residual blocks: `x + post_norm(body(norm(x)))`, where the second norm is
+//! optional. A new kind of body is a file beside `mlp.rs`, and a line in [`AnyBody`].
+
+use std::ops::Deref;
+
+use anyhow::Result;
+
+use super::buffers::Buffers;
+use super::linear::{Input, LinearPass, Output};
+use super::memory::{BufferName, LayerMemory, Lifetime};
+use super::{Mlp, Pass, SelfAttention};
+use crate::backend::op::{Factor, Norm, NormBackward, Scale, Skip};
+use crate::backend::{DType, Device, Matrix, Op};
+use crate::model::{BlockWeights, LinearModule, Model, Residual};
+
+/// The names are those of modules inside a layer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Block {
+    pub norm: &'static str,
+    pub body: AnyBody,
+    pub post_norm: Option<&'static str>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum AnyBody {
+    Attention(SelfAttention),
+    Mlp(Mlp),
+}
+
+impl Deref for AnyBody {
+    type Target = dyn Body;
+
+    fn deref(&self) -> &Self::Target {
+        match self {
+            Self::Attention(body) => body,
+            Self::Mlp(body) => body,
+        }
+    }
+}
+
+/// The passes ask for their buffers by name, and [`super::memory`] finds out the rest by tracing
+/// them. So they may branch on the weights and on the kind of pass, but not on its size.
+pub trait Body {
+    /// Each is projections of one input, with their outputs side by side. The first takes the
+    /// block's input.
+    fn linears(&self) -> Vec<&[LinearModule]>;
+
+    /// The norms inside the body, each with its width.
+    fn norms(&self) -> Vec<(&'static str, usize)> {
+        Vec::new()
+    }
+
+    /// Of training on one sequence, beyond those of the linears.
+    fn flops(&self, _length: usize) -> f64 {
+        0.0
+    }
+
+    /// `output` is `None` when only the saved activations are wanted.
+    fn forward(
+        &self,
+        device: &mut Device,
+        block: &BlockPass<'_>,
+        input: Input,
+        output: Option<Output>,
+    ) -> Result<()>;
+
+    /// Without `dx`, it may stop as soon as its own weights have their gradients.
+    fn backward(
+        &self,
+        device: &mut Device,
+        block: &BlockPass<'_>,
+        input: Input,
+        dy: Matrix,
+        dx: Option<Matrix>,
+    ) -> Result<()>;
+}
+
+impl Block {
+    pub fn new(norm: &'static str, body: AnyBody) -> Self {
+        Self { norm, body, post_norm: None }
+    }
+}
+
+/// A layer, bound to the batch that is on the device.
+#[derive(Clone, Copy)]
+pub(super) struct LayerPass<'a> {
+    pub model: &'a Model,
+    pub index: usize,
+    pub buffers: &'a Buffers,
+    pub memory: LayerMemory<'a>,
+    pub pass: Pass,
+}
+
+impl<'a> LayerPass<'a> {
+    /// Takes this layer's stream to the next one's. Without `to_output`, it only saves activations.
+    pub fn forward(self, device: &mut Device, to_output: bool) -> Result<()> {
+        let last = to_output.then(|| self.buffers.stream(self.index + 1).top(self.pass.rows));
+        let mut blocks = self.blocks().peekable();
+        while let Some(block) = blocks.next() {
+            block.forward(device, blocks.peek().map(BlockPass::stream).or(last))?;
+        }
+        Ok(())
+    }
+
+    /// Turns the stream's gradient at this layer's output into that at its input. Without
+    /// `to_input`, it stops as soon as this layer's own gradients are complete.
+    pub fn backward(self, device: &mut Device, to_input: bool) -> Result<()> {
+        self.blocks().rev().try_for_each(|it| it.backward(device, to_input || it.number > 0))
+    }
+
+    fn blocks(self) -> impl DoubleEndedIterator<Item = BlockPass<'a>> {
+        let blocks = self.model.architecture.layers[self.index].iter();
+        let numbered = blocks.zip(&self.model.weights.layers[self.index]).enumerate();
+        numbered.map(move |(number, (block, weights))| BlockPass {
+            layer: self,
+            number,
+            body: &*block.body,
+            weights,
+        })
+    }
+}
+
+/// What a body's passes work with.
+pub struct BlockPass<'a> {
+    pub(super) layer: LayerPass<'a>,
+    number: usize,
+    body: &'a dyn Body,
+    pub(super) weights: &'a BlockWeights,
+}
+
+impl BlockPass<'_> {
+    fn forward(&self, device: &mut Device, output: Option<Matrix>) -> Result<()> {
+        // A scaled skip is written to where the sum will be made.
+        let skip = match self.layer.model.architecture.residual {
+            Residual::PreNorm => None,
+            Residual::ScaledNorm(alpha) => output.map(|sum| (sum, alpha)),
+        };
+        let residual = Some(skip.map_or(self.stream(), |(sum, _)| sum));
+        let input = self.input(skip);
+        let Some(norm) = self.weights.post_norm else {
+            return self.body.forward(device, self, input, output.map(|y| Output { y, residual }));
+        };
+        let x = self.body_output();
+        self.body.forward(device, self, input, Output::to(x))?;
+        let Some(y) = output else { return Ok(()) };
+        let normed = self.buffer(Lifetime::Scratch, "normed output", x.shape(), DType::F32);
+        device.run(Op::Norm { norm, x, y: normed, skip: None })?;
+        let factor = Factor::One;
+        device.run(Op::Scale(Scale { x: normed, factor, bias: None, addend: residual, y }))
+    }
+
+    fn backward(&self, device: &mut Device, to_input: bool) -> Result<()> {
+        let (rows, hidden) = self.stream().shape();
+        let d_stream = self.layer.buffers.d_stream.top(rows);
+        let dx_copy = self.layer.buffers.d_stream_copy.map(|copy| copy.top(rows));
+        let mut dy = dx_copy.unwrap_or(d_stream);
+        if let Some(norm) = self.weights.post_norm {
+            dy = self.scratch("d_output", rows, hidden);
+            device.run(norm_backward(norm, self.body_output(), d_stream, dy))?;
+        }
+        let norm = self.weights.norm;
+        let d_input =
+            (to_input || norm.is_trained()).then(|| self.scratch("d_input", rows, hidden));
+        self.body.backward(device, self, self.input(None), dy, d_input)?;
+
+        let Some(dy) = d_input else { return Ok(()) };
+        let skip = match self.layer.model.architecture.residual {
+            Residual::PreNorm => Skip::Around,
+            Residual::ScaledNorm(alpha) => Skip::Through(alpha),
+        };
+        let x = self.stream();
+        device.run(Op::NormBackward(NormBackward { norm, x, dy, skip, dx: d_stream, dx_copy }))
+    }
+
+    /// The residual stream as it enters this block.
+    fn stream(&self) -> Matrix {
+        let of_layer = self.layer.buffers.stream(self.layer.index).top(self.rows());
+        match self.number {
+            0 => of_layer,
+            _ => self.buffer(Lifetime::Saved, "stream", of_layer.shape(), DType::F32),
+        }
+    }
+
+    fn input(&self, skip: Option<(Matrix, f32)>) -> Input {
+        let first = LinearPass::new(self, 0);
+        first.cheap_input(|y| Op::Norm { norm: self.weights.norm, x: self.stream(), y, skip })
+    }
+
+    /// In float32, because a model that norms it may have let it grow past what fp16 holds.
+    fn body_output(&self) -> Matrix {
+        self.buffer(Lifetime::Saved, "output", self.stream().shape(), DType::F32)
+    }
+
+    /// One for each token, but for those of shared prefixes and those in the cache.
+    pub(super) fn rows(&self) -> usize {
+        self.layer.pass.rows
+    }
+
+    /// In the order of [`Body::linears`].
+    pub(super) fn linears<const N: usize>(&self) -> [LinearPass<'_>; N] {
+        std::array::from_fn(|number| LinearPass::new(self, number))
+    }
+
+    /// Holds its values from the forward pass to the backward pass, in the compute type.
+    pub(super) fn saved(&self, name: impl Into<BufferName>, rows: usize, cols: usize) -> Matrix {
+        self.buffer(Lifetime::Saved, name, (rows, cols), self.layer.model.spec.compute)
+    }
+
+    /// Holds its values within one pass through the layer, in the compute type.
+    pub(super) fn scratch(&self, name: impl Into<BufferName>, rows: usize, cols: usize) -> Matrix {
+        self.buffer(Lifetime::Scratch, name, (rows, cols), self.layer.model.spec.compute)
+    }
+
+    /// The same name gives the same memory, and belongs to this block alone.
+    pub(super) fn buffer(
+        &self,
+        lifetime: Lifetime,
+        name: impl Into<BufferName>,
+        shape: (usize, usize),
+        dtype: DType,
+    ) -> Matrix {
+        self.layer.memory.buffer((lifetime, self.number, name.into()), shape, dtype)
+    }
+}
+
+/// The backward pass of a norm that the residual stream does not pass. `dx` may be `dy`.
+pub(super) fn norm_backward(norm: Norm, x: Matrix, dy: Matrix, dx: Matrix) -> Op<'static> {
+    Op::NormBackward(NormBackward { norm, x, dy, skip: Skip::None, dx, dx_copy: None })
+}

@@ -1,0 +1,261 @@
+//! Decides where the layers' buffers lie, and which of them share memory.
+//!
+//! Each kind of layer is traced once, through every kind of pass at the largest size, with no
+//! operation executed. A scratch buffer is live from the first operation that names it to the last,
+//! and shares memory only with those that are never live beside it.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::rc::Rc;
+
+use anyhow::{Result, ensure};
+
+use super::block::LayerPass;
+use super::buffers::Buffers;
+use super::{Pass, Passes};
+use crate::backend::{Access, BufferId, DType, Device, Matrix, Purpose};
+use crate::model::Model;
+use crate::model::arena::ALIGNMENT;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Lifetime {
+    /// One pass through one layer, forward or backward.
+    Scratch,
+    /// From a layer's forward pass to its backward pass.
+    Saved,
+    /// From one piece of a generated sequence to the next.
+    Cache,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct BufferName {
+    pub purpose: &'static str,
+    /// The number of the linear in its block, if the buffer belongs to one.
+    pub linear: Option<usize>,
+}
+
+impl From<&'static str> for BufferName {
+    fn from(purpose: &'static str) -> Self {
+        Self { purpose, linear: None }
+    }
+}
+
+/// With the number of the block in its layer.
+type BufferKey = (Lifetime, usize, BufferName);
+
+pub(super) struct PlannedBuffer {
+    key: BufferKey,
+    bytes: usize,
+    /// From the start of its layer's memory of that lifetime. `None` if no operation uses it.
+    offset: Option<usize>,
+}
+
+/// Where a layer's passes get their buffers.
+#[derive(Clone, Copy)]
+pub(super) enum LayerMemory<'a> {
+    /// Each buffer gets an id of its own, counting down from the highest.
+    Traced(&'a RefCell<Vec<PlannedBuffer>>),
+    /// With the start of the memory of each lifetime.
+    Planned(&'a [PlannedBuffer], BufferId, [usize; 3]),
+}
+
+impl LayerMemory<'_> {
+    pub fn buffer(self, key: BufferKey, (rows, cols): (usize, usize), dtype: DType) -> Matrix {
+        let bytes = rows * cols * dtype.bytes();
+        let (buffer, start) = match self {
+            Self::Traced(buffers) => {
+                let mut buffers = buffers.borrow_mut();
+                let index = buffers.iter().position(|it| it.key == key).unwrap_or(buffers.len());
+                if index == buffers.len() {
+                    buffers.push(PlannedBuffer { key, bytes, offset: None });
+                }
+                buffers[index].bytes = buffers[index].bytes.max(bytes.next_multiple_of(ALIGNMENT));
+                (BufferId(usize::MAX - index), 0)
+            }
+            Self::Planned(buffers, whole, starts) => {
+                match buffers.iter().find(|it| it.key == key && bytes <= it.bytes) {
+                    Some(&PlannedBuffer { offset: Some(offset), .. }) => {
+                        (whole, starts[key.0 as usize] + offset)
+                    }
+                    // No such buffer exists, so the device refuses an operation that the trace missed.
+                    _ => (BufferId(usize::MAX), 0),
+                }
+            }
+        };
+        Matrix { buffer, offset: start / dtype.bytes(), rows, cols, stride: cols, dtype }
+    }
+}
+
+/// One allocation, because a GPU rounds each up: the scratch memory, then what each layer keeps.
+pub(super) struct Activations {
+    pub whole: BufferId,
+    layers: Vec<(Rc<[PlannedBuffer]>, [usize; 3])>,
+}
+
+impl Activations {
+    /// The first `least_scratch` bytes are free for other use between the layers' passes.
+    pub fn allocate(
+        device: &mut Device,
+        model: &Model,
+        buffers: &mut Buffers,
+        least_scratch: usize,
+    ) -> Result<Self> {
+        let mut plans: Vec<Rc<[PlannedBuffer]>> = Vec::new();
+        for (index, twin) in model.first_layers_alike().into_iter().enumerate() {
+            let known = plans.get(twin).cloned();
+            plans.push(known.map_or_else(|| plan_layer(device, model, index, buffers), Ok)?);
+        }
+        let most = |plans: &[Rc<[PlannedBuffer]>], lifetime| {
+            let all = plans.iter().flat_map(|plan| plan.iter()).filter(|it| it.key.0 == lifetime);
+            all.filter_map(|it| Some(it.offset? + it.bytes)).fold(0, usize::max)
+        };
+        // The recomputed layers save into the memory of the first one that is not. The backward pass
+        // reaches them after that one, when it is free again.
+        let sharing = buffers.capacity.recomputed(plans.len()) + 1;
+        let shared = most(&plans, Lifetime::Scratch).max(least_scratch);
+        let mut end = shared + most(&plans[..sharing], Lifetime::Saved);
+        let mut layers = Vec::new();
+        for (index, plan) in plans.chunks(1).enumerate() {
+            let saved = if index < sharing { shared } else { end };
+            let cache = end.max(saved + most(plan, Lifetime::Saved));
+            end = cache + most(plan, Lifetime::Cache);
+            layers.push((plan[0].clone(), [0, saved, cache]));
+        }
+        Ok(Self { whole: device.allocate(Purpose::Activations, 1, end, DType::U8)?.buffer, layers })
+    }
+
+    pub fn of_layer(&self, index: usize) -> LayerMemory<'_> {
+        let (buffers, starts) = &self.layers[index];
+        LayerMemory::Planned(buffers, self.whole, *starts)
+    }
+}
+
+fn plan_layer(
+    device: &mut Device,
+    model: &Model,
+    index: usize,
+    buffers: &mut Buffers,
+) -> Result<Rc<[PlannedBuffer]>> {
+    let capacity = buffers.capacity;
+    let generates = capacity.passes == Passes::Generation;
+    let trains = matches!(capacity.passes, Passes::Training { .. });
+    let rows = capacity.tokens.min(if generates { capacity.longest_sequence } else { usize::MAX });
+    buffers.inputs.spans.set(device, &[(rows, 0)])?;
+    let planned = RefCell::default();
+    let mut traces = Vec::new();
+    for prefixes in [None, (!generates).then(|| buffers.inputs.prefixes.top(rows))] {
+        for dropout_rate in [0.0, model.spec.lora().map_or(0.0, |lora| lora.dropout as f32)] {
+            let pass = Pass { rows, prefixes, dropout_rate, ..Pass::default() };
+            let layer =
+                LayerPass { model, index, buffers, memory: LayerMemory::Traced(&planned), pass };
+            for whole in [false, true] {
+                traces.push(device.trace(|device| layer.forward(device, whole))?);
+                if trains {
+                    traces.push(device.trace(|device| layer.backward(device, whole))?);
+                }
+            }
+        }
+    }
+    let mut planned = planned.into_inner();
+    place(&mut planned, &traces)?;
+    Ok(planned.into())
+}
+
+/// Gives each buffer, the largest first, the lowest offset at which it overlaps nothing live.
+fn place(buffers: &mut [PlannedBuffer], traces: &[Vec<Vec<Access>>]) -> Result<()> {
+    // For each buffer and trace, the operations during which it is live.
+    let mut live = vec![vec![0..0; traces.len()]; buffers.len()];
+    for (which, trace) in traces.iter().enumerate() {
+        for (step, access) in
+            trace.iter().enumerate().flat_map(|(step, all)| all.iter().map(move |it| (step, it)))
+        {
+            let index = usize::MAX - access.view.buffer.0;
+            let Some(&PlannedBuffer { key, .. }) = buffers.get(index) else { continue };
+            let steps = &mut live[index][which];
+            if steps.end == 0 {
+                let stale = key.0 == Lifetime::Scratch && access.reads;
+                ensure!(!stale, "the buffer {key:?} is read before it is written");
+                steps.start = step;
+            }
+            steps.end = step + 1;
+        }
+    }
+    let meet = |a: &Range<usize>, b: &Range<usize>| a.start < b.end && b.start < a.end;
+    let mut used: Vec<usize> = (0..buffers.len()).collect();
+    used.retain(|&index| live[index].iter().any(|steps| steps.end > 0));
+    used.sort_by_key(|&index| std::cmp::Reverse(buffers[index].bytes));
+    for index in used {
+        let PlannedBuffer { key: (lifetime, ..), bytes, .. } = buffers[index];
+        let rivals = buffers.iter().zip(&live).filter(|(other, steps)| {
+            let together = || steps.iter().zip(&live[index]).any(|(a, b)| meet(a, b));
+            other.key.0 == lifetime && (lifetime != Lifetime::Scratch || together())
+        });
+        let taken: Vec<_> =
+            rivals.filter_map(|(it, _)| Some(it.offset?..it.offset? + it.bytes)).collect();
+        let starts = taken.iter().map(|range| range.end).chain([0]);
+        let is_free = |&start: &usize| !taken.iter().any(|it| meet(it, &(start..start + bytes)));
+        buffers[index].offset = starts.filter(is_free).min();
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    /// Each step writes one scratch buffer, and reads some. Returns each buffer's bytes.
+    fn placed(sizes: &[usize], steps: &[(usize, Vec<usize>)]) -> Result<Vec<Range<usize>>> {
+        let planned = RefCell::default();
+        let key = |index| (Lifetime::Scratch, index, "test".into());
+        let view = |(index, &size)| {
+            LayerMemory::Traced(&planned).buffer(key(index), (size, ALIGNMENT), DType::U8)
+        };
+        let views: Vec<Matrix> = sizes.iter().enumerate().map(view).collect();
+        let accesses = |(written, read): &(usize, Vec<usize>)| {
+            let read = read.iter().map(|&index| Access { view: views[index], reads: true });
+            read.chain([Access { view: views[*written], reads: false }]).collect()
+        };
+        let mut planned = planned.into_inner();
+        place(&mut planned, &[steps.iter().map(accesses).collect()])?;
+        Ok(planned.iter().map(|it| it.offset.map_or(0..0, |at| at..at + it.bytes)).collect())
+    }
+
+    #[test]
+    fn a_chain_of_three_takes_the_memory_of_two() -> Result<()> {
+        let ranges = placed(&[1; 3], &[(0, vec![]), (1, vec![0]), (2, vec![1])])?;
+        assert_eq!(ranges, [0..256, 256..512, 0..256]);
+        Ok(())
+    }
+
+    #[test]
+    fn reading_what_an_earlier_pass_left_is_refused() {
+        assert!(placed(&[1; 2], &[(0, vec![1])]).is_err());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn every_read_finds_what_was_written(
+            sizes in prop::collection::vec(1usize..5, 6),
+            mut steps in prop::collection::vec((0usize..6, prop::collection::vec(0usize..6, 0..3)), 1..12),
+        ) {
+            let mut written = [false; 6];
+            for (output, inputs) in &mut steps {
+                inputs.retain(|&input| written[input]);
+                written[*output] = true;
+            }
+            let ranges = placed(&sizes, &steps).unwrap();
+            let mut owners = [usize::MAX; 24 * ALIGNMENT];
+            for (output, inputs) in steps {
+                owners[ranges[output].clone()].fill(output);
+                for input in inputs {
+                    prop_assert!(owners[ranges[input].clone()].iter().all(|&owner| owner == input));
+                }
+            }
+        }
+    }
+}
