@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::kind::{self, Kind, Range};
+use super::kind::{self, KeyType, Range};
 use super::reconcile::{follows_adapter, is_tracker, unused};
 use super::settings::Settings;
 use super::*;
@@ -70,7 +70,7 @@ pub(super) fn plan(mut settings: Settings) -> Result<Plan> {
     })
 }
 
-/// Empty text counts as absent.
+/// A text value; the empty string counts as unset.
 fn text(s: &Settings, name: &str) -> Option<String> {
     s.get::<Option<String>>(name).filter(|text| !text.is_empty())
 }
@@ -157,7 +157,7 @@ fn data(s: &Settings) -> Result<Data> {
     })
 }
 
-/// Takes the web's labels, and Python's names where they differ.
+/// Accepts WHATWG encoding labels, and Python's names where they differ.
 fn encoding(name: &str) -> Result<&'static encoding_rs::Encoding> {
     let dashed = name.trim().to_lowercase().replace('_', "-");
     let label = match dashed.as_str() {
@@ -209,14 +209,14 @@ fn schedule(s: &Settings) -> Result<Schedule> {
     Ok(Schedule { learning_rate, warmup, curve })
 }
 
-/// Removes from `options` those that the curve has.
+/// Builds the curve, and removes the options that it uses from `options`.
 fn curve(name: &str, peak: f64, options: &mut Map<String, Value>) -> Result<Curve> {
-    let mut take = |option: &str, kind: Kind| {
+    let mut take = |option: &str, kind: KeyType| {
         let typed = options.remove(option).unwrap_or_default();
         kind.read(&typed).map_err(|problem| anyhow!("{option} {problem:#}"))
     };
     let [positive, rate, share] =
-        [Range::Positive, Range::NonNegative, Range::UpToOne].map(Kind::Number);
+        [Range::Positive, Range::NonNegative, Range::UpToOne].map(KeyType::Number);
     let mut number = |option, kind| take(option, kind).map(|value| value.as_f64());
     Ok(match name {
         "linear" => Curve::Linear,
@@ -245,7 +245,7 @@ fn curve(name: &str, peak: f64, options: &mut Map<String, Value>) -> Result<Curv
         }
         _ => Curve::DeepSpeed {
             start_rate: number("min_lr", rate)?.unwrap_or(0.0),
-            logarithmic: take("warmup_type", Kind::Choice(&["log", "linear"], &[]))? != "linear",
+            logarithmic: take("warmup_type", KeyType::Choice(&["log", "linear"], &[]))? != "linear",
             decay: name == "deepspeed_warmup_decay",
         },
     })

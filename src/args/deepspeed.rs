@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Value, json};
 
 use super::kind::{boolean, number, shorten};
-use super::settings::{Entry, Layer, Settings};
+use super::settings::{Level, Settings, Stated};
 use super::{file, keys, nearest};
 
 /// Settings that are one of our keys under another name.
@@ -26,7 +26,7 @@ const SAME: &[(&str, &str)] = &[
     ("scheduler.params.warmup_num_steps", "warmup_steps"),
     ("zero_optimization.stage", "zero_stage"),
 ];
-/// The `fp16` block's keys, which we spell alike.
+/// Keys of the `fp16` block that have the same name here.
 const LOSS_SCALE: [&str; 4] =
     ["loss_scale", "initial_scale_power", "loss_scale_window", "min_loss_scale"];
 /// The blocks that are read here, then those that tune only DeepSpeed's own speed and logs.
@@ -50,7 +50,7 @@ pub(super) fn apply(s: &mut Settings) -> Result<()> {
     DeepSpeed { name: &name, config, s }.apply().context(name.clone())
 }
 
-/// A file that was copied elsewhere together with its arguments is found beside them.
+/// Also looks beside the arguments file, since the two are often copied together.
 fn locate(path: &Path, s: &mut Settings) -> PathBuf {
     let beside =
         s.file.as_ref().zip(path.file_name()).map(|(file, name)| file.with_file_name(name));
@@ -128,7 +128,7 @@ impl DeepSpeed<'_> {
                 stated.value
             ),
             Some(_) => {}
-            None => self.s.put(key, Entry { value, spelling: setting.into(), layer: Layer::File }),
+            None => self.s.put(key, Stated { value, spelling: setting.into(), level: Level::File }),
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use serde::de::{Deserialize, Deserializer, Error, MapAccess, Visitor};
 use serde_json::Value;
 
 const MAX_BYTES: u64 = 1 << 20;
-/// Several times the keys of any tool.
+/// Several times as many keys as any tool has.
 const MAX_KEYS: usize = 2048;
 /// The values of a YAML file once its aliases are written out.
 const MAX_VALUES: usize = 100_000;

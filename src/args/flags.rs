@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
-use super::kind::Kind;
+use super::kind::KeyType;
 use super::{foreign, keys, normalise};
 
 #[derive(Default)]
@@ -63,7 +63,7 @@ impl CommandLine {
     fn stray(&self, word: &str) -> String {
         let word = key_part(word);
         match self.entries.last() {
-            Some((name, _)) if matches!(keys::find(name), Some(key) if matches!(key.kind, Kind::Secret)) =>
+            Some((name, _)) if matches!(keys::find(name), Some(key) if matches!(key.kind, KeyType::Secret)) =>
             {
                 format!("--{name} takes one value")
             }
@@ -75,8 +75,7 @@ impl CommandLine {
     }
 }
 
-/// `word` without what may be a token: all of one that starts as they do, or what is stuck to a key
-/// that takes one.
+/// `word` with anything that may be a Hub token removed, so that a message can show it.
 pub(super) fn key_part(word: &str) -> String {
     let lower = word.to_ascii_lowercase();
     let stuck = lower.match_indices("tok").find_map(|(at, _)| {
@@ -92,7 +91,7 @@ pub(super) fn key_part(word: &str) -> String {
 }
 
 /// A flag with no value is true, and `--no_KEY` is false.
-fn bare(name: String, kind: Option<Kind>) -> Result<(String, Value)> {
+fn bare(name: String, kind: Option<KeyType>) -> Result<(String, Value)> {
     if let Some(kind) = kind {
         ensure!(kind.read(&true.into()).is_ok(), "--{name} needs a value: {}", kind.describe());
     } else if let Some(negated) = name.strip_prefix("no_").filter(|rest| is_known(rest)) {
@@ -102,12 +101,12 @@ fn bare(name: String, kind: Option<Kind>) -> Result<(String, Value)> {
 }
 
 /// Whether `next` is a value of a flag of this kind that already has `taken` values.
-fn takes(kind: Option<Kind>, taken: usize, next: &str) -> bool {
+fn takes(kind: Option<KeyType>, taken: usize, next: &str) -> bool {
     !starts_entry(next)
         && match kind {
-            Some(Kind::Paths) => true,
-            Some(Kind::Names) => !is_arguments_file(next),
-            Some(Kind::Bool | Kind::Choice(..)) => taken == 0 && !is_arguments_file(next),
+            Some(KeyType::Paths) => true,
+            Some(KeyType::Names) => !is_arguments_file(next),
+            Some(KeyType::Bool | KeyType::Choice(..)) => taken == 0 && !is_arguments_file(next),
             Some(_) => taken == 0,
             None => taken == 0 || !is_arguments_file(next) && !next.contains('='),
         }

@@ -4,11 +4,11 @@
 pub(super) struct Foreign {
     /// Separated by spaces. A name that ends in `*` stands for all that start so.
     names: &'static str,
-    pub verdict: Verdict,
+    pub handling: Handling,
     pub reason: &'static str,
 }
 
-pub(super) enum Verdict {
+pub(super) enum Handling {
     NoEffect,
     /// Refused unless it is empty or has one of these values, at which it does nothing.
     RefusedUnless(&'static [&'static str]),
@@ -28,7 +28,7 @@ pub(super) fn find(spelling: &str) -> Option<&'static Foreign> {
 }
 
 const fn harmless(reason: &'static str, names: &'static str) -> Foreign {
-    Foreign { names, verdict: Verdict::NoEffect, reason }
+    Foreign { names, handling: Handling::NoEffect, reason }
 }
 
 const fn refused(
@@ -36,7 +36,7 @@ const fn refused(
     unless: &'static [&'static str],
     reason: &'static str,
 ) -> Foreign {
-    Foreign { names, verdict: Verdict::RefusedUnless(unless), reason }
+    Foreign { names, handling: Handling::RefusedUnless(unless), reason }
 }
 
 const OFF: &[&str] = &["false"];

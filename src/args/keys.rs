@@ -6,21 +6,21 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
-use super::kind::Kind::{self, *};
+use super::kind::KeyType::{self, *};
 use super::kind::Range::*;
 
 pub(super) struct Key {
     pub name: &'static str,
     pub aliases: Vec<&'static str>,
-    pub kind: Kind,
+    pub kind: KeyType,
     /// As one would type it; empty when there is none, or when it follows from other keys.
     default: &'static str,
     pub help: &'static str,
-    pub role: Role,
+    pub role: KeyRole,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Role {
+pub(super) enum KeyRole {
     /// Changes the trained weights, so a resumed run must agree on it.
     Result,
     /// Changes speed, memory, logs or places.
@@ -44,9 +44,9 @@ impl Key {
 
 /// `names` is the key's name followed by its aliases.
 fn key(
-    role: Role,
+    role: KeyRole,
     names: &'static str,
-    kind: Kind,
+    kind: KeyType,
     default: &'static str,
     help: &'static str,
 ) -> Key {
@@ -68,22 +68,21 @@ pub(super) fn find(spelling: &str) -> Option<&'static Key> {
     BY_SPELLING.get(spelling).copied()
 }
 
-/// The keys that the short help shows.
 pub(super) const COMMON: &str = "model_name_or_path train_file output_dir train_mode lora_rank \
     learning_rate num_train_epochs max_seq_length";
 
-const COUNT: Kind = Whole(1, i32::MAX as i64);
-const TOKENS: Kind = Whole(2, 1 << 24);
-const BATCH: Kind = Whole(1, 1 << 20);
-const SEED: Kind = Whole(0, i64::MAX);
-const STRATEGY: Kind = Choice(&["steps", "epoch", "no|false"], &[]);
+const COUNT: KeyType = Whole(1, i32::MAX as i64);
+const TOKENS: KeyType = Whole(2, 1 << 24);
+const BATCH: KeyType = Whole(1, 1 << 20);
+const SEED: KeyType = Whole(0, i64::MAX);
+const STRATEGY: KeyType = Choice(&["steps", "epoch", "no|false"], &[]);
 const ONLY_NF4: &str =
     "weights are quantised to 4-bit NF4 or not at all; use train_mode qlora or lora";
-const TASKS: Kind = Choice(
+const TASKS: KeyType = Choice(
     &["sft|causal_lm", "pretrain|pt", "dpo|dpo_multi|dpo_single"],
     &[("ppo|rm|kto|grpo|orpo|simpo", "the tasks are sft, pretrain and dpo")],
 );
-const OPTIMIZERS: Kind = Choice(
+const OPTIMIZERS: KeyType = Choice(
     &[
         "adamw_torch|adamw|adamw_hf|adamw_torch_fused|adamw_apex_fused|adamw_torch_xla|adamw_anyprecision",
         "paged_adamw_32bit",
@@ -91,7 +90,7 @@ const OPTIMIZERS: Kind = Choice(
     ],
     &[("*", "the optimizer is AdamW")],
 );
-const CURVES: Kind = Choice(
+const CURVES: KeyType = Choice(
     &[
         "linear",
         "cosine",
@@ -109,7 +108,7 @@ const CURVES: Kind = Choice(
         ("warmup_stable_decay|cosine_warmup_with_min_lr", "cosine_with_min_lr is the closest"),
     ],
 );
-const METRICS: Kind = Choice(
+const METRICS: KeyType = Choice(
     &[
         "eval_loss|loss",
         "eval_perplexity|perplexity",
@@ -121,7 +120,7 @@ const METRICS: Kind = Choice(
 
 #[rustfmt::skip]
 fn groups() -> Vec<(&'static str, Vec<Key>)> {
-    use Role::{Circumstance as C, Result as R, Translated as T};
+    use KeyRole::{Circumstance as C, Result as R, Translated as T};
     vec![
     ("Model", vec![
         key(R, "model_name_or_path model_name model_path", Path, "",

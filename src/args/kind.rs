@@ -10,7 +10,7 @@ use super::nearest;
 const MAX_PROCESSES: i64 = 256;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Kind {
+pub(super) enum KeyType {
     Bool,
     /// A whole number between the two bounds, both included.
     Whole(i64, i64),
@@ -35,11 +35,8 @@ pub(super) enum Kind {
 pub(super) enum Range {
     Positive,
     NonNegative,
-    /// From 0 to below 1.
     BelowOne,
-    /// From 0 to 1.
     UpToOne,
-    /// A whole number, or a share below 1.
     CountOrShare,
 }
 
@@ -55,7 +52,7 @@ impl Range {
     }
 }
 
-impl Kind {
+impl KeyType {
     /// Completes the sentence "the value must be ...".
     pub fn describe(self) -> String {
         match self {
@@ -88,8 +85,8 @@ impl Kind {
         }
     }
 
-    /// The one form in which the value is kept and saved. Null stands for "not set". An error
-    /// continues a sentence that starts with the key's name.
+    /// Converts a value to its canonical form, where null means "not set". An error message is
+    /// written to follow the key's name.
     pub fn read(self, typed: &Value) -> Result<Value> {
         if self.means_unset(typed) {
             return Ok(Value::Null);
@@ -198,7 +195,7 @@ fn expand_home(path: &str) -> String {
     }
 }
 
-/// A value for a message, where a pasted document would bury the sentence.
+/// Shortens a value for an error message, in case a whole document was pasted.
 pub(super) fn shorten(value: &Value) -> String {
     let text = value.to_string();
     match text.char_indices().nth(60) {
@@ -237,18 +234,18 @@ pub(super) fn bytes(typed: &Value) -> Option<u64> {
     }
 }
 
-/// Checks a value against the ones at which a feature that we lack is switched off.
+/// Fails unless the value is one that switches the unsupported feature off.
 pub(super) fn ensure_inactive(typed: &Value, inactive: &[&str], reason: &str) -> Result<()> {
     let is_empty = typed.as_array().is_some_and(Vec::is_empty)
         || typed.as_object().is_some_and(serde_json::Map::is_empty)
-        || Kind::Bool.means_unset(typed);
+        || KeyType::Bool.means_unset(typed);
     let equals = |word: &&str| match (word.parse::<bool>(), word.parse::<f64>()) {
         (Ok(flag), _) => boolean(typed) == Some(flag),
         (_, Ok(x)) => number(typed) == Some(x),
         _ => typed.as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case(word)),
     };
-    let cure = inactive.first().map_or(String::new(), |word| format!(" or set it to {word}"));
-    ensure!(is_empty || inactive.iter().any(equals), "is not supported: {reason}; remove it{cure}");
+    let hint = inactive.first().map_or(String::new(), |word| format!(" or set it to {word}"));
+    ensure!(is_empty || inactive.iter().any(equals), "is not supported: {reason}; remove it{hint}");
     Ok(())
 }
 

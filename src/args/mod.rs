@@ -62,7 +62,7 @@ fn normalise(name: &str) -> String {
 
 /// The candidate that `word` most likely misspells, if any is close.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    // No name is this long, and the comparison takes time in proportion.
+    // No key is this long, and edit distance is slow on long input.
     let word: String = word.to_lowercase().chars().take(64).collect();
     let score = |candidate: &str| {
         let edits = strsim::normalized_damerau_levenshtein(&word, candidate);

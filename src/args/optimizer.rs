@@ -13,7 +13,6 @@ pub struct Optimizer {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Schedule {
-    /// The peak rate.
     pub learning_rate: f64,
     pub warmup: Warmup,
     pub curve: Curve,
@@ -61,7 +60,6 @@ pub struct LossScale {
     pub initial: f64,
     /// False keeps `initial` for the whole run.
     pub dynamic: bool,
-    /// Clean steps in a row after which the scale doubles.
     pub window: u64,
     pub minimum: f64,
 }

@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 
 use super::optimizer::{LossScale, Optimizer, Schedule};
 
-/// Everything that the arguments say about a run.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
     pub model: Model,
@@ -29,7 +28,6 @@ pub struct Plan {
     /// `Some` when `do_predict` is set.
     pub prediction: Option<Prediction>,
     pub launch: Launch,
-    /// Sentences to print once before the run.
     pub notices: Vec<String>,
     /// The value of every key that has an effect, from which the fields above were built.
     pub(super) resolved: serde_json::Map<String, serde_json::Value>,
@@ -37,19 +35,15 @@ pub struct Plan {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Model {
-    /// A folder or a Hub name.
     pub name_or_path: String,
     pub revision: Option<String>,
     /// A folder or a Hub name, when the tokenizer is not the model's own.
     pub tokenizer: Option<String>,
-    /// Replaces the standard Hub cache.
     pub cache_dir: Option<PathBuf>,
-    /// Replaces `HF_TOKEN`.
     pub hub_token: Option<Secret>,
     pub mode: Mode,
-    /// Whether NF4's block scales are themselves quantised.
     pub double_quant: bool,
-    /// Whether those two give way to how an adapter that is only evaluated was trained.
+    /// Whether `mode` and `double_quant` come from the adapter that is being evaluated.
     pub follows_adapter: bool,
 }
 
@@ -61,7 +55,7 @@ pub enum Mode {
     Full,
 }
 
-/// Text that must reach no output.
+/// Text that must never be printed or saved.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Secret(pub(super) String);
 
@@ -102,7 +96,6 @@ pub struct Adapter {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Targets {
-    /// Every linear layer but the head.
     AllLinear,
     /// Module names as the checkpoint spells them, matched as PEFT does: by their ending.
     Named(Vec<String>),
@@ -111,7 +104,6 @@ pub enum Targets {
 /// Where records come from. Files are read first, then the named sets.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Sources {
-    /// Files or folders.
     pub files: Vec<PathBuf>,
     /// Entries of `dataset_info.json` in `Data::dataset_dir`.
     pub datasets: Vec<String>,
@@ -141,9 +133,7 @@ pub struct Data {
     pub template: Option<String>,
     /// `None` leaves it to the template whether the model reasons.
     pub enable_thinking: Option<bool>,
-    /// The system message of records that have none.
     pub default_system: Option<String>,
-    /// Text to put before the first question of each record.
     pub source_prefix: Option<String>,
     /// Whether special tokens that are no control tokens stay text too where the data spells them.
     pub split_special_tokens: bool,
@@ -161,7 +151,6 @@ pub struct Data {
     pub max_eval_samples: Option<usize>,
     pub max_predict_samples: Option<usize>,
     pub train_on_prompt: bool,
-    /// Only the last answer of a conversation is trained.
     pub mask_history: bool,
 }
 
@@ -192,7 +181,6 @@ pub enum Objective {
 pub enum DpoReference {
     /// The policy as the run starts, a continued adapter included.
     Start,
-    /// The base model with no adapter.
     Base,
 }
 
@@ -203,18 +191,14 @@ pub struct Run {
     pub batch_size: usize,
     pub accumulation: usize,
     pub length: Length,
-    /// Seeds the adapter's initial values and dropout.
     pub seed: u64,
-    /// Seeds the order of the examples and the held-out split.
     pub data_seed: u64,
     pub shuffle: bool,
-    /// Whether an epoch's last, smaller step is left out.
     pub drop_last: bool,
     pub divergence_guard: bool,
 }
 
 impl Run {
-    /// The examples in one step.
     pub fn global_batch(&self, ranks: usize) -> usize {
         self.batch_size * self.accumulation * ranks
     }
@@ -268,7 +252,6 @@ pub enum OptimizerState {
     Paged,
 }
 
-/// How often something recurs during a run.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Interval {
     Never,
@@ -330,7 +313,6 @@ pub struct Evaluation {
 pub struct EarlyStopping {
     /// Evaluations in a row without improvement that end the run.
     pub patience: u32,
-    /// The least change that counts as an improvement.
     pub threshold: f64,
 }
 
@@ -339,14 +321,12 @@ pub struct Prediction {
     /// Whether answers are generated; otherwise the records are only scored.
     pub generate: bool,
     pub max_new_tokens: usize,
-    /// 0 is greedy decoding.
     pub temperature: f64,
     pub top_p: f64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Launch {
-    /// Processes on this machine.
     pub nproc: Nproc,
     pub nnodes: usize,
     pub node_rank: usize,
@@ -358,7 +338,6 @@ pub struct Launch {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Nproc {
-    /// One for each visible GPU.
     Auto,
     Count(usize),
 }

@@ -42,10 +42,10 @@ pub(super) fn is_tracker(name: &str) -> bool {
     !["none", "no", "false", "[]"].contains(&name.to_lowercase().as_str())
 }
 
-/// Of two keys that exclude each other, a flag displaces the file's. Returns whether both remain.
-fn displace(s: &mut Settings, first: &str, second: &str) -> bool {
+/// When two keys exclude each other, a flag overrides the file. Returns whether both remain.
+fn override_by_flag(s: &mut Settings, first: &str, second: &str) -> bool {
     let (Some(a), Some(b)) = (s.stated(first), s.stated(second)) else { return false };
-    let loser = match a.layer.cmp(&b.layer) {
+    let loser = match a.level.cmp(&b.level) {
         std::cmp::Ordering::Equal => return true,
         std::cmp::Ordering::Less => first,
         std::cmp::Ordering::Greater => second,
@@ -68,7 +68,7 @@ fn template(s: &mut Settings) {
 
 fn precision(s: &mut Settings) -> Result<()> {
     if s.value("bf16") == true && s.value("fp16") == true {
-        ensure!(!displace(s, "bf16", "fp16"), "bf16 and fp16 are both true; keep one");
+        ensure!(!override_by_flag(s, "bf16", "fp16"), "bf16 and fp16 are both true; keep one");
     }
     if s.stated("bf16").or(s.stated("fp16")).is_some() {
         s.default_to("bf16", false);
@@ -82,8 +82,8 @@ fn has(s: &Settings, names: &[&str]) -> bool {
 }
 
 fn sources(s: &mut Settings) -> Result<()> {
-    displace(s, "train_file", "dataset");
-    displace(s, "eval_file", "eval_dataset");
+    override_by_flag(s, "train_file", "dataset");
+    override_by_flag(s, "eval_file", "eval_dataset");
     if !has(s, &["train_file", "dataset", "eval_dataset"])
         && let Some(folder) = s.take("dataset_dir")
     {
@@ -92,7 +92,7 @@ fn sources(s: &mut Settings) -> Result<()> {
     for held_out in ["eval_file", "eval_dataset"] {
         if s.get::<f64>("val_size") > 0.0
             && has(s, &[held_out])
-            && displace(s, "val_size", held_out)
+            && override_by_flag(s, "val_size", held_out)
         {
             bail!("val_size and {held_out} both give held-out data; keep one");
         }
@@ -143,7 +143,6 @@ fn task(s: &mut Settings) -> Result<()> {
     Ok(())
 }
 
-/// Decides whether the run trains, evaluates and predicts.
 fn phases(s: &mut Settings, tool: Option<Tool>) -> Result<()> {
     let asks_other = s.value("do_eval") == true || s.value("do_predict") == true;
     // Firefly and LLM-Dojo always train; the other tools train only under do_train.
@@ -161,15 +160,15 @@ fn phases(s: &mut Settings, tool: Option<Tool>) -> Result<()> {
         }
     }
     let held_out = splits || has(s, &["eval_file", "eval_dataset"]);
-    const CURE: &str = "give eval_file or val_size";
+    const ADVICE: &str = "give eval_file or val_size";
     for name in ["do_eval", "eval_strategy", "load_best_model_at_end", "early_stopping_patience"] {
         if let Some(entry) = s.stated(name).filter(|it| it.value != false && it.value != "no") {
-            ensure!(held_out, "{} needs held-out data: {CURE}", entry.spelling);
+            ensure!(held_out, "{} needs held-out data: {ADVICE}", entry.spelling);
         }
     }
     // As in transformers, a strategy switches evaluation on whatever do_eval says.
     if let Some(strategy) = s.stated("eval_strategy").filter(|it| it.value != "no").cloned()
-        && s.stated("do_eval").is_some_and(|it| it.layer <= strategy.layer)
+        && s.stated("do_eval").is_some_and(|it| it.level <= strategy.level)
     {
         s.put("do_eval", strategy.meaning(true));
     }
@@ -181,7 +180,7 @@ fn phases(s: &mut Settings, tool: Option<Tool>) -> Result<()> {
     );
     ensure!(
         trains || predicts || s.get("do_eval"),
-        "do_train is false and there is nothing to evaluate: {CURE}"
+        "do_train is false and there is nothing to evaluate: {ADVICE}"
     );
     Ok(())
 }
@@ -217,8 +216,8 @@ fn evaluation(s: &mut Settings) -> Result<()> {
     Ok(())
 }
 
-/// Whether the run only evaluates an adapter, and nothing says how its base is to be held. Another
-/// tool's arguments do say, by making `lora` the default.
+/// Whether the run only evaluates an adapter and no key says how to quantise its base. Another tool's
+/// arguments count as saying so, because they make `lora` the default.
 pub(super) fn follows_adapter(s: &Settings) -> bool {
     s.value("do_train") == false
         && s.stated("adapter_name_or_path").is_some()

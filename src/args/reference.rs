@@ -1,11 +1,11 @@
-//! What the table of keys yields for people and editors: flags, the reference page, the schema.
+//! Generates the flags, the reference page and the JSON Schema from the table of keys.
 
 use clap::{Arg, ValueHint};
 use serde_json::{Map, Value, json};
 
-use super::foreign::{FOREIGN, Foreign, Verdict};
-use super::keys::{self, COMMON, GROUPS, Key, Role};
-use super::kind::{Kind, Range, plain};
+use super::foreign::{FOREIGN, Foreign, Handling};
+use super::keys::{self, COMMON, GROUPS, Key, KeyRole};
+use super::kind::{KeyType, Range, plain};
 
 /// The keys as flags, for help and completion. Parsing is `Plan::from_flags`'s job, because it
 /// must take other tools' spellings too.
@@ -35,16 +35,16 @@ fn flag(key: &Key) -> Arg {
     };
     let flag = Arg::new(key.name).long(key.name).help(help);
     match key.kind {
-        Kind::Bool => flag.value_name("BOOL").num_args(0..=1),
-        Kind::Choice(..) => flag.value_name("NAME").value_parser(key.kind.choices()),
-        Kind::Path | Kind::Paths | Kind::PathOrBool | Kind::PathOrObject => {
+        KeyType::Bool => flag.value_name("BOOL").num_args(0..=1),
+        KeyType::Choice(..) => flag.value_name("NAME").value_parser(key.kind.choices()),
+        KeyType::Path | KeyType::Paths | KeyType::PathOrBool | KeyType::PathOrObject => {
             flag.value_name("PATH").value_hint(ValueHint::AnyPath)
         }
-        Kind::Whole(..) | Kind::Number(_) | Kind::Processes => flag.value_name("N"),
-        Kind::Names => flag.value_name("A,B"),
-        Kind::Bytes => flag.value_name("SIZE"),
-        Kind::Object => flag.value_name("JSON"),
-        Kind::Text | Kind::Secret => flag.value_name("TEXT"),
+        KeyType::Whole(..) | KeyType::Number(_) | KeyType::Processes => flag.value_name("N"),
+        KeyType::Names => flag.value_name("A,B"),
+        KeyType::Bytes => flag.value_name("SIZE"),
+        KeyType::Object => flag.value_name("JSON"),
+        KeyType::Text | KeyType::Secret => flag.value_name("TEXT"),
     }
 }
 
@@ -58,14 +58,15 @@ pub fn markdown() -> String {
     for (group, keys) in GROUPS.iter() {
         page += &format!("## {group}\n\n| Key | Value | Default | Meaning |\n|---|---|---|---|\n");
         for key in keys {
-            let mark = if key.role == Role::Result { " †" } else { "" };
+            let mark = if key.role == KeyRole::Result { " †" } else { "" };
             let default = Some(key.default()).filter(|value| !value.is_null());
             let default = default.map(|value| format!("`{}`", plain(&value))).unwrap_or_default();
             let aliases = match key.aliases[..] {
                 [] => String::new(),
                 _ => format!(" Also {}.", code_list(key.aliases.iter().copied())),
             };
-            let (name, kind, help) = (key.name, key.kind.describe(), key.help);
+            let Key { name, help, .. } = key;
+            let kind = key.kind.describe();
             page += &format!("| `{name}`{mark} | {kind} | {default} | {help}.{aliases} |\n");
         }
         page += "\n";
@@ -73,9 +74,9 @@ pub fn markdown() -> String {
     let (mut harmless, mut refused) = (String::new(), String::new());
     for entry @ Foreign { reason, .. } in FOREIGN {
         let names = code_list(entry.names());
-        match entry.verdict {
-            Verdict::NoEffect => harmless += &format!("| {reason} | {names} |\n"),
-            Verdict::RefusedUnless(values) => {
+        match entry.handling {
+            Handling::NoEffect => harmless += &format!("| {reason} | {names} |\n"),
+            Handling::RefusedUnless(values) => {
                 refused +=
                     &format!("| {names} | {} | {reason} |\n", code_list(values.iter().copied()));
             }
@@ -87,7 +88,6 @@ pub fn markdown() -> String {
     )
 }
 
-/// A JSON Schema of an arguments file.
 pub fn schema() -> Value {
     let (mut properties, mut patterns) = (Map::new(), Map::new());
     for key in keys::all() {
@@ -103,9 +103,9 @@ pub fn schema() -> Value {
         }
     }
     for entry in FOREIGN {
-        let description = match entry.verdict {
-            Verdict::NoEffect => "No effect".into(),
-            Verdict::RefusedUnless(_) => format!("Refused when switched on: {}", entry.reason),
+        let description = match entry.handling {
+            Handling::NoEffect => "No effect".into(),
+            Handling::RefusedUnless(_) => format!("Refused when switched on: {}", entry.reason),
         };
         for name in entry.names() {
             match name.strip_suffix('*') {
@@ -125,7 +125,7 @@ pub fn schema() -> Value {
     })
 }
 
-fn value_schema(kind: Kind) -> Value {
+fn value_schema(kind: KeyType) -> Value {
     let typed = |names: &[&str]| json!({"type": ([names, &["null"]].concat())});
     let bounded = |name, bounds: &[(&str, i64)]| {
         let mut schema = typed(&[name]);
@@ -133,20 +133,20 @@ fn value_schema(kind: Kind) -> Value {
         schema
     };
     match kind {
-        Kind::Bool => typed(&["boolean"]),
-        Kind::Whole(min, max) => bounded("integer", &[("minimum", min), ("maximum", max)]),
-        Kind::Number(Range::Positive) => bounded("number", &[("exclusiveMinimum", 0)]),
-        Kind::Number(Range::BelowOne) => {
+        KeyType::Bool => typed(&["boolean"]),
+        KeyType::Whole(min, max) => bounded("integer", &[("minimum", min), ("maximum", max)]),
+        KeyType::Number(Range::Positive) => bounded("number", &[("exclusiveMinimum", 0)]),
+        KeyType::Number(Range::BelowOne) => {
             bounded("number", &[("minimum", 0), ("exclusiveMaximum", 1)])
         }
-        Kind::Number(Range::UpToOne) => bounded("number", &[("minimum", 0), ("maximum", 1)]),
-        Kind::Number(_) => bounded("number", &[("minimum", 0)]),
-        Kind::Text | Kind::Path => typed(&["string"]),
-        Kind::Paths | Kind::Names => typed(&["string", "array"]),
-        Kind::Bytes | Kind::Processes => typed(&["string", "integer"]),
-        Kind::Secret | Kind::PathOrBool => typed(&["string", "boolean"]),
-        Kind::Object | Kind::PathOrObject => typed(&["string", "object"]),
-        Kind::Choice(accepted, _) => {
+        KeyType::Number(Range::UpToOne) => bounded("number", &[("minimum", 0), ("maximum", 1)]),
+        KeyType::Number(_) => bounded("number", &[("minimum", 0)]),
+        KeyType::Text | KeyType::Path => typed(&["string"]),
+        KeyType::Paths | KeyType::Names => typed(&["string", "array"]),
+        KeyType::Bytes | KeyType::Processes => typed(&["string", "integer"]),
+        KeyType::Secret | KeyType::PathOrBool => typed(&["string", "boolean"]),
+        KeyType::Object | KeyType::PathOrObject => typed(&["string", "object"]),
+        KeyType::Choice(accepted, _) => {
             let spellings = accepted.iter().flat_map(|all| all.split('|'));
             let values = spellings.map(|word| serde_json::from_str(word).unwrap_or(json!(word)));
             json!({"enum": values.chain([Value::Null]).collect::<Vec<_>>()})

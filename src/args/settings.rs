@@ -8,47 +8,47 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::flags::{CommandLine, key_part};
-use super::foreign::{self, FOREIGN, Foreign, Verdict};
-use super::keys::{self, Role};
-use super::kind::{Kind, ensure_inactive};
+use super::foreign::{self, FOREIGN, Foreign, Handling};
+use super::keys::{self, KeyRole};
+use super::kind::{KeyType, ensure_inactive};
 use super::{file, nearest, normalise};
 use crate::terminal::holds_token;
 
-/// A later layer wins over an earlier one.
+/// Where a value came from. A later variant overrides an earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Layer {
+pub(super) enum Level {
     Default,
     File,
     Flags,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Entry {
+pub(super) struct Stated {
     pub value: Value,
     /// The name under which the user gave it.
     pub spelling: String,
-    pub layer: Layer,
+    pub level: Level,
 }
 
-impl Entry {
-    /// The same statement, expressed as the value of another key.
+impl Stated {
+    /// The same entry with its value translated for another key.
     pub fn meaning(&self, value: impl Into<Value>) -> Self {
         Self { value: value.into(), ..self.clone() }
     }
 
-    /// The one from the later layer. Within a layer, disagreement is an error.
-    pub fn prevailing(self, other: Self, subject: &str) -> Result<Self> {
-        if self.layer == other.layer && self.value != other.value {
+    /// Picks the entry of higher precedence. At equal precedence, disagreement is an error.
+    pub fn overriding(self, other: Self, subject: &str) -> Result<Self> {
+        if self.level == other.level && self.value != other.value {
             bail!("{} and {} disagree about {subject}; keep one", self.spelling, other.spelling);
         }
-        Ok(if other.layer > self.layer { other } else { self })
+        Ok(if other.level > self.level { other } else { self })
     }
 }
 
 #[derive(Default)]
 pub(super) struct Settings {
     pub file: Option<PathBuf>,
-    entries: BTreeMap<String, Entry>,
+    entries: BTreeMap<String, Stated>,
     /// Every name that the user wrote, since some reveal the tool that the file was made for.
     spellings: BTreeSet<String>,
     /// Names that were given and do nothing in this run.
@@ -62,24 +62,24 @@ impl Settings {
         let in_file = line.file.as_deref().map(file::read).transpose()?.unwrap_or_default();
         let mut settings = Self { file: line.file, ..Self::default() };
         let mut problems = Vec::new();
-        let mut typed = BTreeMap::<String, Entry>::new();
-        for (layer, entries) in [(Layer::File, in_file), (Layer::Flags, line.entries)] {
+        let mut typed = BTreeMap::<String, Stated>::new();
+        for (level, entries) in [(Level::File, in_file), (Level::Flags, line.entries)] {
             for (name, value) in entries {
                 if name.starts_with(['$', '_', '#']) || name.starts_with("//") {
                     continue; // `$schema`, and the ways in which people put comments in JSON.
                 }
-                let entry = Entry { value, spelling: normalise(&name), layer };
+                let entry = Stated { value, spelling: normalise(&name), level };
                 settings.spellings.insert(entry.spelling.clone());
                 let name = keys::find(&entry.spelling).map_or(&*entry.spelling, |key| key.name);
                 if let Some(clash) = typed.get(name).and_then(|earlier| clash(earlier, &entry)) {
-                    problems.push(settings.place(layer) + &clash);
+                    problems.push(settings.place(level) + &clash);
                 }
                 typed.insert(name.to_owned(), entry);
             }
         }
         for entry in typed.into_values() {
-            let place = settings.place(entry.layer);
-            if let Err(problem) = settings.admit(entry) {
+            let place = settings.place(entry.level);
+            if let Err(problem) = settings.add(entry) {
                 problems.push(format!("{place}{problem:#}"));
             }
         }
@@ -91,28 +91,28 @@ impl Settings {
         if problems.is_empty() { Ok(settings) } else { bail!(problems.join("\n")) }
     }
 
-    fn place(&self, layer: Layer) -> String {
-        match (&self.file, layer) {
-            (Some(file), Layer::File) => format!("{}: ", file.display()),
+    fn place(&self, level: Level) -> String {
+        match (&self.file, level) {
+            (Some(file), Level::File) => format!("{}: ", file.display()),
             _ => String::new(),
         }
     }
 
-    fn admit(&mut self, entry: Entry) -> Result<()> {
+    fn add(&mut self, entry: Stated) -> Result<()> {
         let name = &entry.spelling;
         let named = |problem| anyhow::anyhow!("{name} {problem:#}");
         if let Some(key) = keys::find(name) {
-            // Every other value is saved with the results, and some name a folder.
+            // Every other value is saved with the results, so it must not contain a token.
             ensure!(
-                matches!(key.kind, Kind::Secret) || !holds_token(&entry.value.to_string()),
+                matches!(key.kind, KeyType::Secret) || !holds_token(&entry.value.to_string()),
                 "the value of {name} holds a Hub token; give that as hub_token, or in HF_TOKEN"
             );
             let value = key.kind.read(&entry.value).map_err(named)?;
             if !value.is_null() {
                 self.entries.insert(key.name.into(), entry.meaning(value));
             }
-        } else if let Some(Foreign { verdict, reason, .. }) = foreign::find(name) {
-            if let Verdict::RefusedUnless(inactive) = verdict {
+        } else if let Some(Foreign { handling, reason, .. }) = foreign::find(name) {
+            if let Handling::RefusedUnless(inactive) = handling {
                 ensure_inactive(&entry.value, inactive, reason).map_err(named)?;
             }
             self.ineffective.insert(entry.spelling);
@@ -122,7 +122,7 @@ impl Settings {
             let name = key_part(name);
             match nearest(&name, ours.chain(others)) {
                 Some(guess) => match foreign::find(guess) {
-                    Some(Foreign { verdict: Verdict::RefusedUnless(_), reason, .. }) => bail!(
+                    Some(Foreign { handling: Handling::RefusedUnless(_), reason, .. }) => bail!(
                         "unknown key \"{name}\"; the nearest, \"{guess}\", is not supported: {reason}"
                     ),
                     _ => bail!("unknown key \"{name}\"; did you mean \"{guess}\"?"),
@@ -140,9 +140,8 @@ impl Settings {
         self.spellings.contains(spelling)
     }
 
-    /// The entry of a key that the user gave.
-    pub fn stated(&self, name: &str) -> Option<&Entry> {
-        self.entries.get(name).filter(|entry| entry.layer > Layer::Default)
+    pub fn stated(&self, name: &str) -> Option<&Stated> {
+        self.entries.get(name).filter(|entry| entry.level > Level::Default)
     }
 
     pub fn value(&self, name: &str) -> Value {
@@ -159,18 +158,18 @@ impl Settings {
         self.get::<Option<_>>(name).unwrap_or_default()
     }
 
-    pub fn take(&mut self, name: &str) -> Option<Entry> {
+    pub fn take(&mut self, name: &str) -> Option<Stated> {
         self.entries.remove(name)
     }
 
-    pub fn put(&mut self, name: &str, entry: Entry) {
+    pub fn put(&mut self, name: &str, entry: Stated) {
         self.entries.insert(name.into(), entry);
     }
 
     /// Adds what another key implies about this one.
-    pub fn imply(&mut self, name: &str, implied: Entry) -> Result<()> {
+    pub fn imply(&mut self, name: &str, implied: Stated) -> Result<()> {
         let entry = match self.take(name) {
-            Some(present) => present.prevailing(implied, name)?,
+            Some(present) => present.overriding(implied, name)?,
             None => implied,
         };
         self.put(name, entry);
@@ -183,7 +182,7 @@ impl Settings {
         if is_absent {
             self.put(
                 name,
-                Entry { value: value.into(), spelling: name.into(), layer: Layer::Default },
+                Stated { value: value.into(), spelling: name.into(), level: Level::Default },
             );
         }
         is_absent
@@ -192,7 +191,7 @@ impl Settings {
     /// Forgets a key that does nothing in this run, and notes it if it had a value of its own.
     pub fn discard(&mut self, name: &str) {
         let Some(entry) = self.take(name) else { return };
-        if entry.layer > Layer::Default && entry.value != self.value(name) {
+        if entry.level > Level::Default && entry.value != self.value(name) {
             self.ineffective.insert(entry.spelling);
         }
     }
@@ -200,7 +199,7 @@ impl Settings {
     /// The values that describe the run, in the table's order.
     pub fn resolved(&self, unused: &[&str]) -> Map<String, Value> {
         keys::all()
-            .filter(|key| key.role != Role::Translated && !matches!(key.kind, Kind::Secret))
+            .filter(|key| key.role != KeyRole::Translated && !matches!(key.kind, KeyType::Secret))
             .filter(|key| !unused.contains(&key.name))
             .map(|key| (key.name.to_owned(), self.value(key.name)))
             .filter(|(_, value)| !value.is_null())
@@ -208,14 +207,17 @@ impl Settings {
     }
 }
 
-fn clash(earlier: &Entry, later: &Entry) -> Option<String> {
-    let read = |entry: &Entry| {
+fn clash(earlier: &Stated, later: &Stated) -> Option<String> {
+    let read = |entry: &Stated| {
         let checked = keys::find(&entry.spelling).and_then(|key| key.kind.read(&entry.value).ok());
         checked.unwrap_or_else(|| entry.value.clone())
     };
     let (first, second) = (key_part(&earlier.spelling), key_part(&later.spelling));
-    (earlier.layer == later.layer && read(earlier) != read(later)).then(|| match first == second {
+    let differ = earlier.level == later.level && read(earlier) != read(later);
+    differ.then(|| match first == second {
         true => format!("{first} is given twice, with different values; keep one"),
-        false => format!("{first} and {second} are the same key, with different values; keep one"),
+        false => {
+            format!("{first} and {second} are the same key, with different values; keep one")
+        }
     })
 }

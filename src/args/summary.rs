@@ -6,11 +6,10 @@ use std::path::{Component, Path, PathBuf};
 
 use serde_json::Value;
 
-use super::keys::{self, Key, Role};
-use super::kind::{Kind, plain};
+use super::keys::{self, Key, KeyRole};
+use super::kind::{KeyType, plain};
 use super::*;
 
-/// Where a run saves [`Plan::to_json`].
 pub const SAVED_FILE: &str = "train_args.json";
 
 impl Plan {
@@ -21,12 +20,12 @@ impl Plan {
 
     /// Every key that defines the run's result, with its value in a form that can be compared.
     ///
-    /// Two things that also define it are left to the caller, who knows them: the data, which
-    /// counts by its content and not its path, and the global batch, which depends on the ranks.
+    /// The caller adds two more: the data, which counts by content and not by path, and the global
+    /// batch, which depends on the world size.
     pub fn identity(&self) -> BTreeMap<String, String> {
         let comparable = |key: &Key| match (key.kind, self.resolved.get(key.name)) {
             (_, None) => "not set".into(),
-            (Kind::Path, Some(Value::String(path))) => {
+            (KeyType::Path, Some(Value::String(path))) => {
                 let parts = Path::new(path).components().filter(|part| *part != Component::CurDir);
                 parts.collect::<PathBuf>().display().to_string()
             }
@@ -40,7 +39,7 @@ impl Plan {
                 plain(&value)
             }
         };
-        let defining = keys::all().filter(|key| key.role == Role::Result);
+        let defining = keys::all().filter(|key| key.role == KeyRole::Result);
         defining.map(|key| (key.name.into(), comparable(key))).collect()
     }
 

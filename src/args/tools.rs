@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::kind::plain;
-use super::settings::{Entry, Layer, Settings};
+use super::settings::{Level, Settings, Stated};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Tool {
@@ -89,7 +89,6 @@ impl Tool {
     }
 }
 
-/// Replaces other tools' keys with ours.
 pub(super) fn translate(s: &mut Settings, tool: Option<Tool>) -> Result<()> {
     resolve_mode(s, tool)?;
     for (theirs, ours, value) in [
@@ -125,26 +124,26 @@ pub(super) fn translate(s: &mut Settings, tool: Option<Tool>) -> Result<()> {
     Ok(())
 }
 
-fn overrule(s: &mut Settings, name: &str, entry: Entry) {
-    if s.stated(name).is_none_or(|stated| stated.layer <= entry.layer) {
+fn overrule(s: &mut Settings, name: &str, entry: Stated) {
+    if s.stated(name).is_none_or(|stated| stated.level <= entry.level) {
         s.put(name, entry);
     }
 }
 
 /// Several keys each say whether every weight is trained, or whether the base is quantised.
 fn resolve_mode(s: &mut Settings, tool: Option<Tool>) -> Result<()> {
-    let default = |value: bool| Entry {
+    let default = |value: bool| Stated {
         value: value.into(),
         spelling: "train_mode".into(),
-        layer: Layer::Default,
+        level: Level::Default,
     };
     let mode = s.take("train_mode");
-    let mut decide = |default: Entry, ours: &str, others: &[(&str, Value)]| {
+    let mut decide = |default: Stated, ours: &str, others: &[(&str, Value)]| {
         let others = others
             .iter()
             .filter_map(|(name, yes)| s.take(name).map(|it| it.meaning(it.value == *yes)));
         let ours = mode.iter().map(|entry| entry.meaning(entry.value == ours));
-        ours.chain(others).try_fold(default, |a, b| a.prevailing(b, "the training mode"))
+        ours.chain(others).try_fold(default, |a, b| a.overriding(b, "the training mode"))
     };
     let full = decide(
         default(tool == Some(Tool::ChatGlm)),
@@ -161,12 +160,12 @@ fn resolve_mode(s: &mut Settings, tool: Option<Tool>) -> Result<()> {
         &[("quantization_bit", json!(4)), ("load_in_4bit", json!(true))],
     )?;
     let entry = match (full.value == true, quantised.value == true) {
-        (true, true) if full.layer == quantised.layer => bail!(
+        (true, true) if full.level == quantised.level => bail!(
             "{} asks to train every weight, but {} quantises them; keep one",
             full.spelling,
             quantised.spelling
         ),
-        (true, true) if full.layer < quantised.layer => quantised.meaning("qlora"),
+        (true, true) if full.level < quantised.level => quantised.meaning("qlora"),
         (true, _) => full.meaning("full"),
         (false, true) => quantised.meaning("qlora"),
         (false, false) => quantised.meaning("lora"),

@@ -19,7 +19,7 @@ pub fn flags() -> [Arg; 2] {
     ]
 }
 
-/// The model that is `named`, or else the adapter's base, with its name and without its weights.
+/// Fetches the config of the `named` model, or else of the adapter's base, and returns its name.
 pub fn fetch(named: Option<&str>, adapter: Option<&SavedAdapter>) -> Result<(String, Source)> {
     let name_or_path = (named.map(str::to_owned))
         .or_else(|| Some(adapter?.origin()?.name_or_path))
@@ -30,7 +30,6 @@ pub fn fetch(named: Option<&str>, adapter: Option<&SavedAdapter>) -> Result<(Str
     Ok((name_or_path, source))
 }
 
-/// The form that `--base` forces, if it forces one.
 pub fn stated_storage(matches: &ArgMatches, adapter: Option<&SavedAdapter>) -> Option<Storage> {
     match (text(matches, "base"), adapter.and_then(SavedAdapter::storage)) {
         (Some("original"), _) => Some(Storage::Dense),

@@ -38,7 +38,8 @@ fn check(plan: Plan, dump_path: Option<&PathBuf>) -> Result<()> {
     let (ranks, here) =
         Role::find(&plan.launch, || Ok(Hardware::gpus(plan.device)?.len()))?.ranks();
     let hardware = Hardware::find_share(plan.device, Share::first_of(here))?;
-    let (group, mut reporter) = (Group::alone(), Reporter::new(&plan));
+    let group = Group::alone();
+    let mut reporter = Reporter::new(&plan);
     let mut setup = Setup::new(plan, hardware, Seat { rank: 0, ranks }, &group, &mut reporter)?;
     keep_global_batch(&mut setup, &group, &mut reporter)?;
     let data = &setup.data;

@@ -1,4 +1,4 @@
-//! How a command ends badly, with the exit status that tells a script why.
+//! A command's error, with the exit status that tells a script why it failed.
 
 use crate::terminal::safe;
 
@@ -19,7 +19,7 @@ impl Failure {
         Self { status: 128 + signal as u8, error: anyhow::Error::msg(message) }
     }
 
-    /// For a rank, whose run may be ended by another thread.
+    /// Prints a failure at once. A rank needs this because another thread may end its run.
     pub(super) fn announce(status: u8, reason: &str) {
         Self { status, error: anyhow::Error::msg(reason.to_owned()) }.print();
     }

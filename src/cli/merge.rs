@@ -25,7 +25,7 @@ use crate::text::{Template, Tokenizer};
 use crate::train::fetch::{fetch_weights, open_adapter};
 
 /// Rounding the weights to bf16 moves the logits by up to a few hundredths; a wrong merge, by far more.
-const MOST_RELATIVE_DIFFERENCE: f64 = 0.15;
+const MAX_RELATIVE_DIFFERENCE: f64 = 0.15;
 
 pub fn command() -> Command {
     Command::new("merge")
@@ -43,7 +43,7 @@ pub fn command() -> Command {
 
 pub fn run(matches: &ArgMatches) -> Outcome {
     let output = matches.get_one::<PathBuf>("output").expect("it is required");
-    let job = Job::prepare(matches, output).preparing()?;
+    let job = MergeJob::prepare(matches, output).preparing()?;
     let Difference { tokens, largest, relative } = job.run().running()?;
     println!(
         "Logits against base plus adapter on {tokens} tokens: largest difference {largest:.2e}, \
@@ -53,16 +53,16 @@ pub fn run(matches: &ArgMatches) -> Outcome {
     Ok(())
 }
 
-struct Job {
+struct MergeJob {
     merge: Merge,
     dtype: DType,
     stop_tokens: Vec<u32>,
-    /// Takes the output's name once the model in it has been checked.
+    /// Renamed to the output folder once the model in it has been checked.
     staging: tempfile::TempDir,
     output: PathBuf,
 }
 
-impl Job {
+impl MergeJob {
     fn prepare(matches: &ArgMatches, output: &Path) -> Result<Self> {
         ensure!(
             is_free_for_folder(output),
@@ -107,11 +107,10 @@ impl Job {
     }
 
     fn run(self) -> Result<Difference> {
-        let (device, folder) = (
-            &mut Device::new(Box::new(Cpu::new(default_threads()?, Isa::best()?)?)),
-            self.staging.path(),
-        );
-        let (transfer, total) = (Transfer::default(), self.merge.architecture().parameters());
+        let device = &mut Device::new(Box::new(Cpu::new(default_threads()?, Isa::best()?)?));
+        let folder = self.staging.path();
+        let transfer = Transfer::default();
+        let total = self.merge.architecture().parameters();
         let mut done = 0;
         self.merge.write(device, folder, self.dtype, |weights| {
             done += weights;
@@ -122,14 +121,15 @@ impl Job {
         println!("Checking the merged model.");
         let difference = self.merge.verify(device, folder)?;
         ensure!(
-            difference.relative <= MOST_RELATIVE_DIFFERENCE,
+            difference.relative <= MAX_RELATIVE_DIFFERENCE,
             "the merged logits differ from those of base plus adapter by {:.2e} (relative), so \
              nothing was kept; --dtype fp16 rounds more finely",
             difference.relative
         );
         // This fails if anything has appeared in the output since the start.
         if let Err(error) = fs::rename(folder, &self.output) {
-            let (output, kept) = (self.output.display(), self.staging.keep());
+            let output = self.output.display();
+            let kept = self.staging.keep();
             bail!(
                 "cannot write {output}: {error}. The merged model is in {} instead",
                 kept.display()

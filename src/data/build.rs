@@ -10,14 +10,14 @@ use encoding_rs::Encoding;
 use rayon::prelude::*;
 
 use super::cache::WRITING;
-use super::encode::{Encoder, Fitted, Outcome};
+use super::encode::{Encoder, Fitted, Tokenised};
 use super::file::DataFile;
-use super::progress::{Meter, OnProgress, Progress, Stage};
+use super::progress::{OnProgress, Progress, ProgressMeter, Stage};
 use super::read::{self, Raw};
 use super::records::Counts;
 use super::shape::Recogniser;
-use super::sources::Source;
-use super::store::{Writer, content_hash};
+use super::sources::FileGroup;
+use super::store::{StoreWriter, content_hash};
 use crate::args::Objective;
 use crate::text::TooCostly;
 
@@ -25,37 +25,36 @@ use crate::text::TooCostly;
 /// are in flight take some tens of megabytes.
 const BATCH_BYTES: usize = 4 << 20;
 const BATCH_RECORDS: usize = 8192;
-const MOST_ERRORS: usize = 5;
+const MAX_ERRORS: usize = 5;
 
 /// Everything that decides the examples of one split.
-pub struct Job<'a> {
-    pub sources: &'a [Source],
+pub struct Preparation<'a> {
+    pub sources: &'a [FileGroup],
     pub encoding: &'static Encoding,
     pub objective: Objective,
     pub encoder: &'a Encoder<'a>,
-    pub most_per_source: Option<usize>,
-    pub most_in_all: Option<usize>,
+    pub max_per_source: Option<usize>,
+    pub max_total: Option<usize>,
 }
 
-/// A file's size and time of change.
-pub type Stamp = (u64, Option<SystemTime>);
+pub type FileStamp = (u64, Option<SystemTime>);
 
 struct Pending<'a> {
     raw: Raw,
-    source: &'a Source,
+    source: &'a FileGroup,
     file: &'a DataFile,
     file_index: u32,
 }
 
-/// Records, and the bytes of all files that had been read when they were.
-type Batch<'a> = (Vec<Pending<'a>>, u64);
+/// A batch of records, and the total bytes read so far.
+type RecordBatch<'a> = (Vec<Pending<'a>>, u64);
 
-impl<'a> Job<'a> {
+impl<'a> Preparation<'a> {
     pub fn files(&self) -> impl Iterator<Item = &DataFile> {
         self.sources.iter().flat_map(|source| &source.files)
     }
 
-    pub fn stamps(&self) -> Result<Vec<Stamp>> {
+    pub fn stamps(&self) -> Result<Vec<FileStamp>> {
         let stamp = |file| {
             let metadata = open(file)?.metadata()?;
             Ok((metadata.len(), metadata.modified().ok()))
@@ -63,11 +62,11 @@ impl<'a> Job<'a> {
         self.files().map(stamp).collect()
     }
 
-    /// A hash of all that the examples depend on, and of no path.
-    pub fn key(&self, stamps: &[Stamp], progress: OnProgress) -> Result<blake3::Hash> {
-        let Self { sources, encoding, objective, most_per_source, most_in_all, .. } = self;
+    /// The cache key: a hash of everything that the examples depend on, paths excluded.
+    pub fn key(&self, stamps: &[FileStamp], progress: OnProgress) -> Result<blake3::Hash> {
+        let Self { sources, encoding, objective, max_per_source, max_total, .. } = self;
         let Encoder { template, vocab_size, limits, train_on_prompt, mask_history } = self.encoder;
-        let meter = Meter::new(Stage::Checking, total_bytes(stamps), progress);
+        let meter = ProgressMeter::new(Stage::Checking, total_bytes(stamps), progress);
         let contents = self.files().zip(stamps).map(|(file, &(bytes, _))| {
             let hash = content_hash(&open(file)?, bytes, &|bytes| meter.advance(bytes));
             Ok((file.format, hash.with_context(|| format!("reading {}", file.path.display()))?))
@@ -76,7 +75,7 @@ impl<'a> Job<'a> {
         let everything = (
             program(),
             (contents.collect::<Result<Vec<_>>>()?, Vec::from_iter(layouts), encoding),
-            (std::mem::discriminant(objective), most_per_source, most_in_all),
+            (std::mem::discriminant(objective), max_per_source, max_total),
             (template.map(|template| template.fingerprint()), vocab_size),
             (limits, train_on_prompt, mask_history),
         );
@@ -86,8 +85,8 @@ impl<'a> Job<'a> {
     /// `stamps` are those from before the key was computed.
     pub fn run(
         &self,
-        stamps: &[Stamp],
-        writer: &mut Writer,
+        stamps: &[FileStamp],
+        writer: &mut StoreWriter,
         progress: OnProgress,
     ) -> Result<Counts> {
         let total = total_bytes(stamps);
@@ -105,12 +104,14 @@ impl<'a> Job<'a> {
         Ok(counts)
     }
 
-    /// Sends the records before an error too, so that the first fault in a file is the one named.
-    fn read(&self, sender: &mpsc::SyncSender<Batch<'a>>) -> Result<()> {
+    /// Sends the records that precede a read error too, so that the first error is reported.
+    fn read(&self, sender: &mpsc::SyncSender<RecordBatch<'a>>) -> Result<()> {
         let consumed = Arc::new(AtomicU64::new(0));
-        let mut records = self.records(&consumed).take(self.most_in_all.unwrap_or(usize::MAX));
+        let mut records = self.records(&consumed).take(self.max_total.unwrap_or(usize::MAX));
         loop {
-            let (mut batch, mut bytes, mut end) = (Vec::new(), 0, None);
+            let mut batch = Vec::new();
+            let mut bytes = 0;
+            let mut end = None;
             while end.is_none() && bytes < BATCH_BYTES && batch.len() < BATCH_RECORDS {
                 match records.next().transpose() {
                     Ok(Some(pending)) => {
@@ -150,14 +151,14 @@ impl<'a> Job<'a> {
                 let records = records.into_iter().flatten();
                 records.map(move |raw| raw.map(pending).map_err(named)).chain(failure)
             });
-            records.take(self.most_per_source.unwrap_or(usize::MAX))
+            records.take(self.max_per_source.unwrap_or(usize::MAX))
         })
     }
 
     fn tokenise(
         &self,
         batch: Vec<Pending>,
-        writer: &mut Writer,
+        writer: &mut StoreWriter,
         counts: &mut Counts,
     ) -> Result<()> {
         // The first record on which the template ran past its limit; those after it are not tried.
@@ -172,7 +173,8 @@ impl<'a> Job<'a> {
                 vocab_size: self.encoder.vocab_size,
                 template: self.encoder.template,
             };
-            let (line, long) = (raw.line, raw.long_integers());
+            let line = raw.line;
+            let long = raw.long_integers();
             let record = raw.parse().and_then(|value| recogniser.recognise(&value));
             let outcome = record.and_then(|record| {
                 let outcome = self.encoder.encode(record)?;
@@ -194,14 +196,14 @@ impl<'a> Job<'a> {
         {
             counts.read += 1;
             match converted {
-                Ok((file, line, Outcome::Kept { examples, notes })) => {
+                Ok((file, line, Tokenised::Kept { examples, notes })) => {
                     counts.keep(&examples);
                     notes.into_iter().for_each(|phrase| counts.note(file, line, phrase));
                     for Fitted { example, .. } in &examples {
                         writer.push(example, file, line).context(WRITING)?;
                     }
                 }
-                Ok((file, line, Outcome::Skipped(reason))) => counts.skip(file, line, reason),
+                Ok((file, line, Tokenised::Skipped(reason))) => counts.skip(file, line, reason),
                 Err(error) => errors.push(error),
             }
         }
@@ -210,7 +212,7 @@ impl<'a> Job<'a> {
         }
         let all = errors.len();
         errors.dedup_by(|later, earlier| later.1 == earlier.1);
-        let shown = errors.iter().take(MOST_ERRORS);
+        let shown = errors.iter().take(MAX_ERRORS);
         let mut lines: Vec<_> = shown.map(|(origin, cause)| format!("{origin}: {cause}")).collect();
         if all > lines.len() {
             lines.push(format!("{all} of the first {} records have such faults", counts.read));
@@ -219,8 +221,8 @@ impl<'a> Job<'a> {
     }
 }
 
-/// Tells builds of this program apart, which may tokenise differently under the same version.
-pub fn program() -> (&'static str, Option<Stamp>) {
+/// Identifies this build, since two builds of one version may tokenise differently.
+pub fn program() -> (&'static str, Option<FileStamp>) {
     let binary = std::env::current_exe().and_then(std::fs::metadata).ok();
     (env!("CARGO_PKG_VERSION"), binary.map(|binary| (binary.len(), binary.modified().ok())))
 }
@@ -229,6 +231,6 @@ fn open(file: &DataFile) -> Result<File> {
     File::open(&file.path).with_context(|| format!("{}: cannot open the data", file.path.display()))
 }
 
-fn total_bytes(stamps: &[Stamp]) -> u64 {
+fn total_bytes(stamps: &[FileStamp]) -> u64 {
     stamps.iter().map(|&(bytes, _)| bytes).sum()
 }

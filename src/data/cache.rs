@@ -12,9 +12,9 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 
-use super::progress::{Meter, OnProgress, Progress, Stage};
+use super::progress::{OnProgress, Progress, ProgressMeter, Stage};
 use super::records::Counts;
-use super::store::{Store, Writer};
+use super::store::{Store, StoreWriter};
 
 const MAX_BYTES: u64 = 20 << 30;
 const MAX_ENTRIES: usize = 100;
@@ -22,20 +22,20 @@ const MAX_IDLE: Duration = Duration::from_secs(30 * 24 * 3600);
 const POLL: Duration = Duration::from_millis(100);
 pub const WRITING: &str = "writing the token cache; free some space or point `cache_dir` elsewhere";
 
-/// Where this program keeps what it can make again, unless `cache_dir` names another place.
+/// The folder for data that can be rebuilt, unless `cache_dir` names another.
 pub fn cache_folder() -> Option<PathBuf> {
     let stated = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
     let stated = stated.filter(|folder| folder.is_absolute());
     Some(stated.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("trainer"))
 }
 
-pub struct Cache {
+pub struct TokenCache {
     folder: Option<PathBuf>,
     /// The entries of this run, which stay whatever their size.
     in_use: Vec<PathBuf>,
 }
 
-impl Cache {
+impl TokenCache {
     pub fn new(cache_dir: Option<&Path>) -> Self {
         let folder = cache_dir.map(Path::to_owned).or_else(cache_folder);
         Self { folder: folder.map(|folder| folder.join("tokenised")), in_use: Vec::new() }
@@ -46,7 +46,7 @@ impl Cache {
         &mut self,
         key: blake3::Hash,
         progress: OnProgress,
-        build: impl FnOnce(&mut Writer, OnProgress) -> Result<Counts>,
+        build: impl FnOnce(&mut StoreWriter, OnProgress) -> Result<Counts>,
     ) -> Result<(Store, bool)> {
         let Some(folder) = &self.folder else {
             return Ok((Store::open(&fill(None, progress, build)?)?, false));
@@ -64,7 +64,7 @@ impl Cache {
         }
         self.tidy(folder);
         let shared = |now: Progress| {
-            // Only a courtesy to those who wait.
+            // Progress is only informative, so a failure to write it is ignored.
             let _ = lock.write_all_at(bytemuck::bytes_of(&[now.done, now.total]), 0);
             progress(now);
         };
@@ -107,7 +107,7 @@ impl Cache {
     }
 }
 
-/// Nothing for a file that is not ours.
+/// `None` for a file that this cache did not write.
 fn key_and_ending(path: &Path) -> Option<(blake3::Hash, &str)> {
     let (key, ending) = path.file_name()?.to_str()?.split_once('.')?;
     Some((blake3::Hash::from_hex(key).ok()?, ending))
@@ -115,11 +115,11 @@ fn key_and_ending(path: &Path) -> Option<(blake3::Hash, &str)> {
 
 fn reuse(path: &Path, progress: OnProgress) -> Option<Store> {
     let file = File::open(path).ok()?;
-    let meter = Meter::new(Stage::Checking, file.metadata().ok()?.len(), progress);
+    let meter = ProgressMeter::new(Stage::Checking, file.metadata().ok()?.len(), progress);
     let own = unnamed(path.parent()).ok()?;
     copy(&file, &own).ok()?;
     let store = Store::verified(&own, &|bytes| meter.advance(bytes)).ok()?;
-    // Marks it as used, where the folder allows.
+    // Updates the time of last use, if the folder is writable.
     let _ = file.set_modified(SystemTime::now());
     Some(store)
 }
@@ -160,10 +160,10 @@ fn copy(mut from: &File, mut to: &File) -> io::Result<()> {
 fn fill(
     folder: Option<&Path>,
     progress: OnProgress,
-    build: impl FnOnce(&mut Writer, OnProgress) -> Result<Counts>,
+    build: impl FnOnce(&mut StoreWriter, OnProgress) -> Result<Counts>,
 ) -> Result<File> {
     let file = unnamed(folder)?;
-    let mut writer = Writer::new(&file, unnamed(folder)?);
+    let mut writer = StoreWriter::new(&file, unnamed(folder)?);
     let counts = build(&mut writer, progress)?;
     writer.finish(&counts).context(WRITING)?;
     Ok(file)
@@ -187,13 +187,12 @@ mod tests {
     use super::*;
     use crate::data::store::Stored;
 
-    /// Whether the entry was there already.
     fn fetch(cache_dir: &Path, name: &str) -> bool {
-        let build = |writer: &mut Writer, _: OnProgress| {
+        let build = |writer: &mut StoreWriter, _: OnProgress| {
             writer.push(&Stored::document(&[5, 6, 7]), 0, 1)?;
             Ok(Counts::default())
         };
-        let mut cache = Cache::new(Some(cache_dir));
+        let mut cache = TokenCache::new(Some(cache_dir));
         let (store, reused) = cache.get(blake3::hash(name.as_bytes()), &|_| {}, build).unwrap();
         assert_eq!(store.example(&store.entries()[0]).sequences().next().unwrap().ids, [5, 6, 7]);
         reused
@@ -225,11 +224,11 @@ mod tests {
     #[test]
     fn an_open_store_outlives_any_damage_to_its_entry() {
         let folder = tempfile::tempdir().unwrap();
-        let build = |writer: &mut Writer, _: OnProgress| {
+        let build = |writer: &mut StoreWriter, _: OnProgress| {
             writer.push(&Stored::document(&[5, 6, 7]), 0, 1)?;
             Ok(Counts::default())
         };
-        let open = || Cache::new(Some(folder.path())).get(blake3::hash(b"a"), &|_| {}, build);
+        let open = || TokenCache::new(Some(folder.path())).get(blake3::hash(b"a"), &|_| {}, build);
         let [(built, false), (reused, true)] = [open().unwrap(), open().unwrap()] else { panic!() };
         let path = entry(folder.path(), "a", "tokens");
         let file = File::options().write(true).open(path).unwrap();
@@ -256,19 +255,19 @@ mod tests {
         let (seen, watched) = mpsc::channel();
         let wait = || {
             let report = |now: Progress| seen.send(now).unwrap();
-            let build = |_: &mut Writer, _: OnProgress| anyhow::bail!("built twice");
-            Cache::new(Some(folder.path())).get(key, &report, build).unwrap().1
+            let build = |_: &mut StoreWriter, _: OnProgress| anyhow::bail!("built twice");
+            TokenCache::new(Some(folder.path())).get(key, &report, build).unwrap().1
         };
         std::thread::scope(|scope| {
             let mut waiter = None;
-            let build = |_: &mut Writer, progress: OnProgress| {
+            let build = |_: &mut StoreWriter, progress: OnProgress| {
                 progress(Progress { stage: Stage::Tokenising, done: 3, total: 9 });
                 waiter = Some(scope.spawn(wait));
                 let expected = Progress { stage: Stage::Waiting, done: 3, total: 9 };
                 assert_eq!(watched.recv().unwrap(), expected);
                 Ok(Counts::default())
             };
-            Cache::new(Some(folder.path())).get(key, &|_| {}, build).unwrap();
+            TokenCache::new(Some(folder.path())).get(key, &|_| {}, build).unwrap();
             assert!(waiter.unwrap().join().unwrap());
         });
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::example::Example;
 use super::file::{DataFile, Origin};
-use super::store::{Entry, Store};
+use super::store::{IndexEntry, Store};
 
 /// Examples in file order, mapped from the cache. It is never empty, and each example has a target.
 /// Cloning is cheap. An index past `len()` panics.
@@ -28,7 +28,7 @@ impl Dataset {
         Self { rows: Some(rows), ..self.clone() }
     }
 
-    /// The examples of each record.
+    /// The range of examples that each record became.
     pub(super) fn records(&self) -> Vec<Range<usize>> {
         let continued = &self.store.counts.continued;
         let lasts =
@@ -36,14 +36,14 @@ impl Dataset {
         lasts.scan(0, |start, last| Some(std::mem::replace(start, last + 1)..last + 1)).collect()
     }
 
-    /// For each record the example that ends with its last answer, for the first `most`.
+    /// The last example of each of the first `most` records.
     pub(super) fn last_of_each_record(&self, most: usize) -> Self {
         self.select(self.records().iter().take(most).map(|examples| examples.end - 1))
     }
 
     /// How many of the store's examples lost their stop token to a length limit.
-    pub(super) fn unended(&self) -> usize {
-        self.store.counts.unended as usize
+    pub(super) fn lost_stop(&self) -> usize {
+        self.store.counts.lost_stop as usize
     }
 
     fn row(&self, index: usize) -> usize {
@@ -54,11 +54,11 @@ impl Dataset {
         &self.files
     }
 
-    pub(super) fn entry(&self, index: usize) -> &Entry {
+    pub(super) fn entry(&self, index: usize) -> &IndexEntry {
         &self.store.entries()[self.row(index)]
     }
 
-    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
+    pub(super) fn entries(&self) -> impl Iterator<Item = &IndexEntry> {
         (0..self.len()).map(|index| self.entry(index))
     }
 
@@ -71,12 +71,12 @@ impl Dataset {
         self.store.example(self.entry(index))
     }
 
-    /// The tokens of an example, both sequences of a pair together, without touching them.
+    /// The length of an example (of a pair, both sequences), read from the index alone.
     pub fn tokens(&self, index: usize) -> usize {
         self.entry(index).tokens()
     }
 
-    /// How many of an example's positions carry a loss, without touching them.
+    /// The number of labelled positions in an example, read from the index alone.
     pub fn targets(&self, index: usize) -> usize {
         self.entry(index).targets as usize
     }
@@ -86,7 +86,6 @@ impl Dataset {
         self.files[entry.file as usize].at(entry.line)
     }
 
-    /// The files that were read for it.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         self.files.iter().map(|file| file.path.as_path())
     }
@@ -96,7 +95,7 @@ impl Dataset {
     }
 
     pub fn longest_example(&self) -> usize {
-        self.entries().map(Entry::tokens).max().unwrap_or(0)
+        self.entries().map(IndexEntry::tokens).max().unwrap_or(0)
     }
 
     pub fn total_tokens(&self) -> u64 {

@@ -1,11 +1,11 @@
-//! A checked record to the tokens and labels of its example.
+//! Turns a checked record into the tokens and labels of its examples.
 
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 
 use super::example::Example;
-use super::fit::{Limits, Text, Tokens, shorten_prompt};
+use super::fit::{Labelled, Limits, Passage, shorten_prompt};
 use super::records::Skip;
 use super::rendered::Rendered;
 use super::shape::{Dialogue, Record, Turn};
@@ -17,7 +17,7 @@ use crate::text::{Encoded, Kind, Role, Template, leaves_thought_open};
 const SPLIT: &str = "earlier answers are examples of their own, since the template rewrites them once \
                      the conversation goes on; `mask_history` trains only the last";
 
-pub enum Outcome {
+pub enum Tokenised {
     /// At least one example, and phrases for the tally.
     Kept {
         examples: Vec<Fitted>,
@@ -29,8 +29,8 @@ pub enum Outcome {
 pub struct Fitted {
     pub example: Stored,
     pub cut: bool,
-    /// Whether cutting left it no stop token to teach.
-    pub unended: bool,
+    /// Whether truncation removed every stop token from its labels.
+    pub lost_stop: bool,
 }
 
 /// An example within the length limits, or why there is none.
@@ -45,7 +45,7 @@ pub struct Encoder<'a> {
 }
 
 impl Encoder<'_> {
-    pub fn encode(&self, record: Record) -> Result<Outcome> {
+    pub fn encode(&self, record: Record) -> Result<Tokenised> {
         let mut notes = Vec::new();
         if let Record::Dialogue(dialogue) | Record::Pair { chosen: dialogue, .. } = &record {
             notes = self.template()?.unread(&dialogue.conversation());
@@ -64,7 +64,7 @@ impl Encoder<'_> {
             Record::Pair { chosen, rejected } => vec![self.pair(chosen, *rejected)?],
             Record::Document(text) => vec![self.document(&text)?],
             Record::Verbatim { prompt, answers } => vec![self.verbatim(&prompt, &answers)?],
-            Record::Tokens { ids, labels } => vec![self.pre_tokenised(Tokens { ids, labels })],
+            Record::Tokens { ids, labels } => vec![self.pre_tokenised(Labelled { ids, labels })],
             Record::TokenPair { prompt, chosen, rejected } => {
                 vec![fit_pair(prompt, &[], [&chosen, &rejected], &self.limits, false)]
             }
@@ -74,16 +74,15 @@ impl Encoder<'_> {
         let skip = fits.iter().find_map(|fit| fit.as_ref().err().copied());
         let mut examples = Vec::from_iter(fits.into_iter().flatten());
         match (skip, examples.first_mut()) {
-            (Some(reason), None) => return Ok(Outcome::Skipped(reason)),
+            (Some(reason), None) => return Ok(Tokenised::Skipped(reason)),
             (Some(_), Some(first)) => first.cut = true,
             (None, _) => {}
         }
-        Ok(Outcome::Kept { examples, notes })
+        Ok(Tokenised::Kept { examples, notes })
     }
 
-    /// All that the examples of `outcome` spell.
-    pub fn text(&self, outcome: &Outcome) -> Result<String> {
-        let (Outcome::Kept { examples, .. }, Some(template)) = (outcome, self.template) else {
+    pub fn text(&self, outcome: &Tokenised) -> Result<String> {
+        let (Tokenised::Kept { examples, .. }, Some(template)) = (outcome, self.template) else {
             return Ok(String::new());
         };
         let sequences = examples.iter().flat_map(|fitted| fitted.example.ids());
@@ -114,9 +113,9 @@ impl Encoder<'_> {
         Rendered::new(encoded)
     }
 
-    /// Drops the oldest rounds until the prompt fits beside its answer or takes at most `floor`, and
-    /// then the oldest tool calls, which cannot be shortened. Also tells whether any went.
-    fn recent(
+    /// Drops the oldest rounds until the prompt fits beside its answer or is at most `floor` long,
+    /// then the oldest tool calls, which cannot be shortened. Also returns whether any were dropped.
+    fn drop_oldest(
         &self,
         dialogue: &mut Dialogue,
         mut rendered: Rendered,
@@ -124,16 +123,19 @@ impl Encoder<'_> {
     ) -> Result<(Rendered, bool)> {
         let mut dropped = false;
         loop {
-            let (start, turns) = (rendered.answer.start, &dialogue.turns);
-            let room = |floor| {
+            let start = rendered.answer.start;
+            let turns = &dialogue.turns;
+            let budget = |floor| {
                 self.limits
-                    .room_before(rendered.answer.len(), if rendered.calls() { 0 } else { floor })
+                    .max_prompt(rendered.answer.len(), if rendered.calls() { 0 } else { floor })
             };
             let oldest =
-                rendered.oldest_rounds(turns, start.saturating_sub(room(floor))).or_else(|| {
-                    let room = room(self.limits.prompt_floor);
-                    rendered
-                        .oldest_steps(turns, rendered.least(start, room / 2).saturating_sub(room))
+                rendered.oldest_rounds(turns, start.saturating_sub(budget(floor))).or_else(|| {
+                    let budget = budget(self.limits.prompt_floor);
+                    rendered.oldest_calls(
+                        turns,
+                        rendered.min_length(start, budget / 2).saturating_sub(budget),
+                    )
                 });
             let Some(oldest) = oldest else { return Ok((rendered, dropped)) };
             dialogue.turns.drain(oldest);
@@ -141,8 +143,8 @@ impl Encoder<'_> {
         }
     }
 
-    /// Limits under which the tools and every call stay whole, if there are such. The `sides` share
-    /// a prompt of `length` tokens.
+    /// Adjusts the limits so that the tools and every call stay whole, or skips the record. The
+    /// `sides` share a prompt of `length` tokens.
     fn limits_for(
         &self,
         dialogue: &Dialogue,
@@ -160,22 +162,22 @@ impl Encoder<'_> {
             return Ok(self.limits);
         }
         let Limits { total, prompt_floor, .. } = self.limits;
-        let least = sides[0].least(length, total.div_ceil(8));
+        let min_length = sides[0].min_length(length, total.div_ceil(8));
         let most = total.saturating_sub(call.unwrap_or(total.div_ceil(8)));
-        let limits = Limits { prompt_floor: prompt_floor.max(least).min(most), ..self.limits };
-        let (prompt, room) = limits.share(length, sides.iter().map(answer).max().unwrap_or(0));
-        if prompt >= least && room >= call.unwrap_or(0) {
+        let limits = Limits { prompt_floor: prompt_floor.max(min_length).min(most), ..self.limits };
+        let (prompt, budget) = limits.share(length, sides.iter().map(answer).max().unwrap_or(0));
+        if prompt >= min_length && budget >= call.unwrap_or(0) {
             Ok(limits)
         } else {
             Err(Skip::ToolsTooLong)
         }
     }
 
-    /// One example, after those of the earlier answers that the template alters in it.
+    /// The dialogue's example, preceded by one for each earlier answer that the template rewrites.
     fn dialogue(&self, mut dialogue: Dialogue) -> Result<Vec<Fit>> {
         let rendered = self.render(&dialogue)?;
         let mut split = if self.mask_history { None } else { Split::new(&mut dialogue, &rendered) };
-        let mut fits = vec![self.fit_ended(dialogue, rendered)?];
+        let mut fits = vec![self.fit_with_stop(dialogue, rendered)?];
         while let Some(split) = &mut split
             && let Some(history) = split.history()
         {
@@ -183,33 +185,33 @@ impl Encoder<'_> {
             let mut window = split.window(usize::MAX);
             if history > self.limits.total {
                 let alone = self.render(&split.part(&split.window(0)))?.answer;
-                let room = self.limits.room_before(alone.len(), 0);
-                window = split.window(room.saturating_sub(alone.start));
+                let budget = self.limits.max_prompt(alone.len(), 0);
+                window = split.window(budget.saturating_sub(alone.start));
             }
             let mut part = split.part(&window);
             let rendered = self.render(&part)?;
             split.settle(&window, &mut part, &rendered);
-            let fit = self.fit_ended(part, rendered)?;
+            let fit = self.fit_with_stop(part, rendered)?;
             fits.push(fit.map(|it| Fitted { cut: it.cut || split.drops(&window), ..it }));
         }
         fits.reverse();
         Ok(fits)
     }
 
-    /// Where stop tokens must be kept, a dialogue ends with the last answer that keeps its own.
-    fn fit_ended(&self, mut dialogue: Dialogue, rendered: Rendered) -> Result<Fit> {
+    /// With `keeps_stop`, drops the last answers until one fits with its stop token.
+    fn fit_with_stop(&self, mut dialogue: Dialogue, rendered: Rendered) -> Result<Fit> {
         if !self.limits.keeps_stop || self.mask_history {
             return self.fit_dialogue(dialogue, rendered);
         }
-        let is_ended = |fit: &Fit| fit.as_ref().is_ok_and(|fitted| !fitted.unended);
+        let keeps_stop = |fit: &Fit| fit.as_ref().is_ok_and(|fitted| !fitted.lost_stop);
         let whole = self.fit_dialogue(dialogue.clone(), rendered)?;
-        while !is_ended(&whole)
+        while !keeps_stop(&whole)
             && dialogue.turns.pop().is_some()
             && let Some(last) = dialogue.turns.iter().rposition(Turn::is_trained)
         {
             dialogue.turns.truncate(last + 1);
             let shorter = self.fit_dialogue(dialogue.clone(), self.render(&dialogue)?)?;
-            if is_ended(&shorter) {
+            if keeps_stop(&shorter) {
                 return Ok(shorter.map(|fitted| Fitted { cut: true, ..fitted }));
             }
         }
@@ -217,11 +219,11 @@ impl Encoder<'_> {
     }
 
     fn fit_dialogue(&self, mut dialogue: Dialogue, rendered: Rendered) -> Result<Fit> {
-        let (rendered, dropped) = self.recent(&mut dialogue, rendered, 0)?;
+        let (rendered, dropped) = self.drop_oldest(&mut dialogue, rendered, 0)?;
         let labels = self.labels(&rendered.encoded, &dialogue.turns);
         let texts = rendered.texts(rendered.answer.start);
         let limits = self.limits_for(&dialogue, &[&rendered], rendered.answer.start);
-        let tokens = Tokens { ids: rendered.encoded.ids, labels };
+        let tokens = Labelled { ids: rendered.encoded.ids, labels };
         Ok(limits
             .and_then(|limits| self.fit_single(&tokens, rendered.answer, &texts, &limits, dropped)))
     }
@@ -236,8 +238,8 @@ impl Encoder<'_> {
                 answer.filter(|turn| turn.is_wanted() && (self.train_on_prompt || !turn.in_prompt));
             let is_wanted = match piece.kind {
                 Kind::Frame | Kind::System | Kind::Prompt => self.train_on_prompt,
-                Kind::Answer | Kind::AnswerFrame => answer.is_some_and(|turn| turn.words_weighted),
-                Kind::Call | Kind::Stop { .. } => answer.is_some_and(|turn| turn.weighted),
+                Kind::Answer | Kind::AnswerFrame => answer.is_some_and(|turn| turn.text_has_loss),
+                Kind::Call | Kind::Stop { .. } => answer.is_some_and(|turn| turn.has_loss),
             };
             for position in piece.tokens.clone().filter(|_| is_wanted && !is_masked) {
                 labels[position] = match piece.kind {
@@ -259,7 +261,7 @@ impl Encoder<'_> {
             Some(_) => {}
         }
         self.check_vocabulary(&ids)?;
-        Ok(Ok(Fitted { example: Stored::document(&ids), cut: false, unended: false }))
+        Ok(Ok(Fitted { example: Stored::document(&ids), cut: false, lost_stop: false }))
     }
 
     /// As in TRL: each text is encoded whole, and gets a stop token unless it ends with one.
@@ -295,13 +297,13 @@ impl Encoder<'_> {
             let answers = [&chosen[shared..], &rejected[shared..]];
             return Ok(fit_pair(asked[..shared].to_vec(), &[], answers, &self.limits, false));
         }
-        let mut tokens = Tokens::unlabelled(sides.remove(0));
+        let mut tokens = Labelled::unlabelled(sides.remove(0));
         let first = if self.train_on_prompt { 0 } else { shared };
         tokens.labels[first..].copy_from_slice(bytemuck::cast_slice(&tokens.ids[first..]));
         Ok(self.pre_tokenised(tokens))
     }
 
-    fn pre_tokenised(&self, tokens: Tokens) -> Fit {
+    fn pre_tokenised(&self, tokens: Labelled) -> Fit {
         let has_label = |&position: &usize| tokens.labels[position] != NO_LABEL;
         let mut labelled = (1..tokens.ids.len()).filter(has_label);
         let first = labelled.next().ok_or(Skip::NoTarget)?;
@@ -312,25 +314,26 @@ impl Encoder<'_> {
     }
 
     fn pair(&self, mut dialogue: Dialogue, rejected: Turn) -> Result<Fit> {
-        let recent = |dialogue: &mut Dialogue| {
+        let drop_oldest = |dialogue: &mut Dialogue| {
             let rendered = self.render(dialogue)?;
-            self.recent(dialogue, rendered, self.limits.prompt_floor)
+            self.drop_oldest(dialogue, rendered, self.limits.prompt_floor)
         };
-        let (mut chosen, dropped) = recent(&mut dialogue)?;
+        let (mut chosen, dropped) = drop_oldest(&mut dialogue)?;
         let chosen_turn = dialogue.turns.pop();
         dialogue.turns.push(rejected);
-        let (rejected, dropped_more) = recent(&mut dialogue)?;
+        let (rejected, dropped_more) = drop_oldest(&mut dialogue)?;
         if dropped_more {
             dialogue.turns.pop();
             dialogue.turns.extend(chosen_turn);
             chosen = self.render(&dialogue)?;
         }
-        // The end of a prompt can merge with the start of its answer, so the two may part earlier.
+        // A token can span the prompt and the answer, so the shared prefix may end early.
         let sides = [&chosen, &rejected];
         let [first, second] = sides.map(|side| &side.encoded.ids[..side.answer.start]);
         let shared = shared_length(first, second);
         let answers = sides.map(|side| &side.encoded.ids[shared..side.answer.end]);
-        let (prompt, texts) = (first[..shared].to_vec(), chosen.texts(shared));
+        let prompt = first[..shared].to_vec();
+        let texts = chosen.texts(shared);
         let limits = self.limits_for(&dialogue, &sides, shared);
         Ok(limits
             .and_then(|limits| fit_pair(prompt, &texts, answers, &limits, dropped || dropped_more)))
@@ -339,21 +342,21 @@ impl Encoder<'_> {
     /// A cut answer loses its end, and its stop token with it unless the limits keep that.
     fn fit_single(
         &self,
-        tokens: &Tokens,
+        tokens: &Labelled,
         answer: Range<usize>,
-        texts: &[Text],
+        texts: &[Passage],
         limits: &Limits,
         cut: bool,
     ) -> Fit {
-        let (prompt_room, answer_room) = limits.share(answer.start, answer.len());
-        let mut kept = shorten_prompt(tokens, answer.start, texts, prompt_room, limits);
+        let (max_prompt, max_answer) = limits.share(answer.start, answer.len());
+        let mut kept = shorten_prompt(tokens, answer.start, texts, max_prompt, limits);
         let prompt_length = kept.ids.len();
-        let end = match answer.len() > answer_room {
-            true => answer.start + answer_room,
+        let end = match answer.len() > max_answer {
+            true => answer.start + max_answer,
             // What the template writes after the stop token stays as far as it fits.
             false => tokens.ids.len().min(answer.start + limits.total - prompt_length),
         };
-        let is_closed = limits.keeps_stop && end < answer.end && limits.answer == Some(answer_room);
+        let is_closed = limits.keeps_stop && end < answer.end && limits.answer == Some(max_answer);
         kept.extend(tokens, answer.start..end - usize::from(is_closed));
         kept.extend(tokens, answer.end - usize::from(is_closed)..answer.end);
         if kept.sequence().targets().next().is_none() {
@@ -363,11 +366,11 @@ impl Encoder<'_> {
         let has_stop = |labels: &[i32]| labels.iter().any(|&label| stops.contains(&(label as u32)));
         // Where prompts are trained too, a stop token that is left may only end a question.
         let trains_prompts = self.train_on_prompt || answer.start == 1;
-        let unended = !is_closed
+        let lost_stop = !is_closed
             && has_stop(&tokens.labels[end.min(answer.end)..answer.end])
             && (trains_prompts || !has_stop(&kept.labels));
         let example = Stored::labelled(Example::Single(kept.sequence()), prompt_length);
-        Ok(Fitted { example, cut: cut || prompt_room < answer.start || end < answer.end, unended })
+        Ok(Fitted { example, cut: cut || max_prompt < answer.start || end < answer.end, lost_stop })
     }
 }
 
@@ -377,21 +380,22 @@ fn shared_length(first: &[u32], second: &[u32]) -> usize {
 
 fn fit_pair(
     prompt: Vec<u32>,
-    texts: &[Text],
+    texts: &[Passage],
     answers: [&[u32]; 2],
     limits: &Limits,
     cut: bool,
 ) -> Fit {
-    let (length, longest) = (prompt.len(), answers[0].len().max(answers[1].len()));
+    let length = prompt.len();
+    let longest = answers[0].len().max(answers[1].len());
     if length == 0 {
         return Err(Skip::NoPrompt);
     } else if answers.iter().any(|answer| answer.is_empty()) {
         return Err(Skip::NoAnswer);
     }
-    let (prompt_room, answer_room) = limits.share(length, longest);
-    let prompt = shorten_prompt(&Tokens::unlabelled(prompt), length, texts, prompt_room, limits);
+    let (max_prompt, max_answer) = limits.share(length, longest);
+    let prompt = shorten_prompt(&Labelled::unlabelled(prompt), length, texts, max_prompt, limits);
     let [chosen, rejected] = answers.map(|answer| {
-        let answer = &answer[..answer.len().min(answer_room)];
+        let answer = &answer[..answer.len().min(max_answer)];
         let mut tokens = prompt.clone();
         tokens.ids.extend_from_slice(answer);
         tokens.labels.extend_from_slice(bytemuck::cast_slice(answer));
@@ -403,7 +407,7 @@ fn fit_pair(
     let pair = Example::Pair { chosen: chosen.sequence(), rejected: rejected.sequence() };
     Ok(Fitted {
         example: Stored::labelled(pair, prompt.ids.len()),
-        cut: cut || prompt_room < length || answer_room < longest,
-        unended: answers.iter().all(|answer| answer.len() > answer_room),
+        cut: cut || max_prompt < length || max_answer < longest,
+        lost_stop: answers.iter().all(|answer| answer.len() > max_answer),
     })
 }

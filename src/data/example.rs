@@ -1,8 +1,8 @@
-//! What one record became.
+//! One training example.
 
 use crate::model::Sequence;
 
-/// A step never divides one.
+/// An example is never split across steps or passes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Example<'a> {
     Single(Sequence<'a>),

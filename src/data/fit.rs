@@ -5,8 +5,8 @@ use std::ops::Range;
 use crate::args::{Data, Objective};
 use crate::model::{NO_LABEL, Sequence};
 
-/// One token of prompt and one of answer, and one more so that a block can give one up.
-pub const SHORTEST_LIMIT: usize = 3;
+/// One token of prompt, one of answer, and one that a pre-training block can give up.
+pub const MIN_SEQ_LENGTH: usize = 3;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -15,8 +15,8 @@ pub struct Limits {
     pub answer: Option<usize>,
     /// What an overlong example's prompt may keep, however long its answer is. Below `total`.
     pub prompt_floor: usize,
-    /// Whether stop tokens are too scarce to lose. A dialogue then gives up its overlong last answers,
-    /// and an answer that is cut to `answer` ends with its stop token, as in ChatGLM's scripts.
+    /// Set when few stop tokens would survive truncation. A dialogue then drops its overlong last
+    /// answers, and an answer that is cut to `answer` keeps its stop token, as in ChatGLM's scripts.
     pub keeps_stop: bool,
 }
 
@@ -38,26 +38,26 @@ impl Limits {
         }
     }
 
-    /// The most tokens for a prompt that leaves its answer whole, but at least `floor`.
-    pub fn room_before(&self, answer: usize, floor: usize) -> usize {
+    /// The longest prompt that leaves the answer whole, but at least `floor`.
+    pub fn max_prompt(&self, answer: usize, floor: usize) -> usize {
         let answer = answer.min(self.answer.unwrap_or(usize::MAX));
         self.total.saturating_sub(answer).max(floor).min(self.prompt.unwrap_or(usize::MAX))
     }
 
-    /// The most tokens for the prompt and for the answer, given what they have.
+    /// Divides the limit between a prompt and an answer of these lengths.
     pub fn share(&self, prompt: usize, answer: usize) -> (usize, usize) {
-        let prompt = prompt.min(self.room_before(answer, self.prompt_floor));
+        let prompt = prompt.min(self.max_prompt(answer, self.prompt_floor));
         (prompt, (self.total - prompt).min(self.answer.unwrap_or(usize::MAX)))
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Tokens {
+pub struct Labelled {
     pub ids: Vec<u32>,
     pub labels: Vec<i32>,
 }
 
-impl Tokens {
+impl Labelled {
     pub fn unlabelled(ids: Vec<u32>) -> Self {
         Self { labels: vec![NO_LABEL; ids.len()], ids }
     }
@@ -73,36 +73,37 @@ impl Tokens {
 }
 
 /// A stretch of a prompt that is the record's text, not the template's.
-pub struct Text {
+pub struct Passage {
     pub tokens: Range<usize>,
-    /// If the text is an earlier answer, where that ends. What follows a cut loses its labels.
+    /// The end of the answer, if the text is an earlier answer. Tokens after a cut lose their labels.
     pub answer_end: Option<usize>,
 }
 
-/// The first `length` of `tokens`, shortened to `room`. The longest `texts` shrink first, so the
+/// Truncates the first `length` of `tokens` to `budget`. The longest `texts` shrink first, so the
 /// template's markers stay whenever they fit.
 pub fn shorten_prompt(
-    tokens: &Tokens,
+    tokens: &Labelled,
     length: usize,
-    texts: &[Text],
-    room: usize,
+    texts: &[Passage],
+    budget: usize,
     limits: &Limits,
-) -> Tokens {
+) -> Labelled {
     let removed = |cap: usize| -> usize {
         texts.iter().map(|text| text.tokens.len().saturating_sub(cap)).sum()
     };
-    let excess = length.saturating_sub(room);
-    // Markers that fill the room must not squeeze out the whole question.
-    let spare = room.saturating_sub(length - removed(0));
-    let least = if spare > 0 && spare >= room / 8 { spare.min(room / 4) } else { room / 4 };
-    let least_cap = least / texts.len().max(1);
-    let caps: Vec<usize> = (least_cap..=room.min(length)).collect();
+    let excess = length.saturating_sub(budget);
+    // Even when markers use up the budget, part of the question must remain.
+    let spare = budget.saturating_sub(length - removed(0));
+    let least = if spare > 0 && spare >= budget / 8 { spare.min(budget / 4) } else { budget / 4 };
+    let min_cap = least / texts.len().max(1);
+    let caps: Vec<usize> = (min_cap..=budget.min(length)).collect();
     let enough = caps.partition_point(|&cap| removed(cap) >= excess);
-    let cap = least_cap + enough.saturating_sub(1);
+    let cap = min_cap + enough.saturating_sub(1);
 
-    let mut kept = Tokens::default();
+    let mut kept = Labelled::default();
     let mut next = 0;
-    for Text { tokens: text, answer_end } in texts.iter().filter(|text| text.tokens.len() > cap) {
+    for Passage { tokens: text, answer_end } in texts.iter().filter(|text| text.tokens.len() > cap)
+    {
         // A question stands at the start or the end of its text, so the middle goes. ChatGLM's
         // scripts, which limit the prompt by itself, keep the start, and so must an answer.
         let head =
@@ -110,14 +111,14 @@ pub fn shorten_prompt(
         kept.extend(tokens, next..text.start + head);
         next = text.end - (cap - head);
         if let &Some(end) = answer_end {
-            kept.extend(&Tokens::unlabelled(tokens.ids[next..end].to_vec()), 0..end - next);
+            kept.extend(&Labelled::unlabelled(tokens.ids[next..end].to_vec()), 0..end - next);
             next = end;
         }
     }
     kept.extend(tokens, next..length);
-    if kept.ids.len() > room {
-        // The first token is often BOS, and the last ones announce the answer.
-        let surplus = 1..1 + kept.ids.len() - room;
+    if kept.ids.len() > budget {
+        // The first token is often BOS, and the last ones are the generation prompt.
+        let surplus = 1..1 + kept.ids.len() - budget;
         kept.ids.drain(surplus.clone());
         kept.labels.drain(surplus);
     }

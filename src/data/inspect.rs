@@ -12,12 +12,11 @@ use crate::terminal::inert;
 use crate::text::{Template, Tokenizer};
 
 /// A longer stretch of text is shown by its two ends.
-const MOST_SHOWN_CHARACTERS: usize = 600;
+const MAX_SHOWN_CHARACTERS: usize = 600;
 
 /// A record to answer under `do_predict`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Question {
-    /// The tokens after which the model writes.
     pub prompt: Vec<u32>,
     /// The record's last answer (of a pair, the chosen one) as plain text.
     pub reference: String,
@@ -56,7 +55,8 @@ impl Dataset {
     pub fn preview(&self, count: usize, tokenizer: Option<&Tokenizer>) -> Result<String> {
         let mut lines = vec!["first examples; tokens between ⟦ and ⟧ are trained".to_owned()];
         for index in 0..count.min(self.len()) {
-            let (tokens, targets) = (self.tokens(index), self.targets(index));
+            let tokens = self.tokens(index);
+            let targets = self.targets(index);
             lines.push(format!("{} ({tokens} tokens, {targets} trained)", self.origin(index)));
             match self.example(index) {
                 Example::Single(sequence) => {
@@ -71,7 +71,7 @@ impl Dataset {
         Ok(lines.join("\n"))
     }
 
-    /// No [`Question`] has a longer prompt.
+    /// An upper bound on the prompt length of any [`Question`].
     pub(super) fn longest_prompt(&self) -> usize {
         self.entries().map(|entry| entry.prompt_length.max(1) as usize + 1).max().unwrap_or(0)
     }
@@ -81,7 +81,7 @@ impl Dataset {
         let (Example::Single(sequence) | Example::Pair { chosen: sequence, .. }) =
             self.example(index);
         let length = self.entry(index).prompt_length.max(1) as usize;
-        // ChatGLM-6B is taught the BOS that opens its answer, but is given it when it is asked.
+        // ChatGLM-6B trains the BOS before its answer, but generation supplies it in the prompt.
         let opens = sequence.ids.get(length).is_some_and(|&id| {
             Some(id) == template.tokenizer().bos() && !template.stop_tokens().contains(&id)
         });
@@ -124,16 +124,16 @@ fn marked(sequence: Sequence, tokenizer: Option<&Tokenizer>) -> Result<String> {
 
 fn abridged(text: &str) -> String {
     let characters: Vec<char> = text.chars().collect();
-    let hidden = characters.len().saturating_sub(MOST_SHOWN_CHARACTERS);
+    let hidden = characters.len().saturating_sub(MAX_SHOWN_CHARACTERS);
     if hidden == 0 {
         return text.to_owned();
     }
-    let (head, tail) = characters.split_at(MOST_SHOWN_CHARACTERS / 2);
+    let (head, tail) = characters.split_at(MAX_SHOWN_CHARACTERS / 2);
     let [head, tail] = [head, &tail[hidden..]].map(String::from_iter);
     format!("{head} …({hidden} characters)… {tail}")
 }
 
-/// Data must neither steer the terminal nor pass for the marks.
+/// Escapes terminal control characters, and brackets that could pass for our own.
 fn escaped(text: &str) -> String {
     inert(text, |character| matches!(character, '⟦' | '⟧' | '\\').then_some(false))
 }

@@ -29,14 +29,14 @@ use anyhow::{Result, ensure};
 
 use crate::args::{Plan, Sources, ValSize};
 use crate::text::Template;
-use build::Job;
-use cache::Cache;
+use build::Preparation;
+use cache::TokenCache;
 pub use cache::cache_folder;
 pub use dataset::Dataset;
 use encode::Encoder;
 pub use example::Example;
 pub use file::Origin;
-use fit::{Limits, SHORTEST_LIMIT};
+use fit::{Limits, MIN_SEQ_LENGTH};
 pub use inspect::Question;
 pub use order::epoch_order;
 pub use overlap::Overlap;
@@ -46,9 +46,9 @@ pub use records::{Note, Records, Skip, Skipped};
 pub use tally::{Bin, Histogram, Lengths, Tally};
 
 /// A larger share of skipped records means that the data is not what the user believes.
-const MOST_SKIPPED_PERCENT: u64 = 10;
-/// With a smaller share of examples that end, a model learns to run on.
-const FEWEST_ENDED_PERCENT: usize = 10;
+const MAX_SKIPPED_PERCENT: u64 = 10;
+/// If fewer examples than this keep a stop token, the model learns never to stop.
+const MIN_STOPPED_PERCENT: usize = 10;
 
 pub struct Prepared {
     /// `None` only when the plan names no training data, as a run that only evaluates may.
@@ -72,8 +72,8 @@ pub fn prepare(
 ) -> Result<Prepared> {
     let data = &plan.data;
     ensure!(
-        data.max_seq_length >= SHORTEST_LIMIT,
-        "`max_seq_length` must be at least {SHORTEST_LIMIT}"
+        data.max_seq_length >= MIN_SEQ_LENGTH,
+        "`max_seq_length` must be at least {MIN_SEQ_LENGTH}"
     );
     let encoder = Encoder {
         template,
@@ -82,7 +82,7 @@ pub fn prepare(
         train_on_prompt: data.train_on_prompt,
         mask_history: data.mask_history,
     };
-    let cache = Cache::new(plan.model.cache_dir.as_deref());
+    let cache = TokenCache::new(plan.model.cache_dir.as_deref());
     let mut loader = Loader { plan, encoder, cache, progress };
 
     let (mut train, mut train_records) = loader.training()?.unzip();
@@ -137,7 +137,7 @@ pub fn prepare(
 
 fn held_out(size: ValSize, records: usize) -> Result<usize> {
     let count = match size {
-        // Rounded up as in transformers, but not because 0.07 × 100 comes out just above 7.
+        // Rounds up as transformers does. The epsilon keeps 0.07 × 100 from becoming 8.
         ValSize::Share(share) => (share * records as f64 - 1e-9).ceil().max(1.0) as usize,
         ValSize::Count(count) => count,
     };
@@ -151,29 +151,31 @@ fn held_out(size: ValSize, records: usize) -> Result<usize> {
 struct Loader<'a> {
     plan: &'a Plan,
     encoder: Encoder<'a>,
-    cache: Cache,
+    cache: TokenCache,
     progress: OnProgress<'a>,
 }
 
 impl Loader<'_> {
-    /// The training data, in which enough examples teach the model to stop.
+    /// Loads the training data, and fails if too few examples keep a stop token.
     fn training(&mut self) -> Result<Option<(Dataset, Records)>> {
         let data = &self.plan.data;
         loop {
             let Some((train, mut records)) = self.load(&data.train, data.max_train_samples)? else {
                 return Ok(None);
             };
-            let (all, unended, limits) = (train.len(), train.unended(), &mut self.encoder.limits);
-            if !self.plan.run.train || 100 * (all - unended) >= FEWEST_ENDED_PERCENT * all {
+            let all = train.len();
+            let lost_stop = train.lost_stop();
+            let limits = &mut self.encoder.limits;
+            if !self.plan.run.train || 100 * (all - lost_stop) >= MIN_STOPPED_PERCENT * all {
                 records.keeps_stop = limits.keeps_stop;
                 return Ok(Some((train, records)));
             }
             let target = limits.answer.map(|most| format!("`max_target_length` ({most}) and "));
             ensure!(
                 !limits.keeps_stop,
-                "{unended} of {all} training examples are cut before their stop token, so the model \
+                "{lost_stop} of {all} training examples are cut before their stop token, so the model \
                  would learn never to stop; raise {}`max_seq_length` ({}) until at least \
-                 {FEWEST_ENDED_PERCENT}% of the answers fit, or shorten the answers",
+                 {MIN_STOPPED_PERCENT}% of the answers fit, or shorten the answers",
                 target.unwrap_or_default(),
                 limits.total
             );
@@ -190,13 +192,13 @@ impl Loader<'_> {
         if sources.is_empty() {
             return Ok(None);
         }
-        let job = Job {
+        let job = Preparation {
             sources: &sources::find(sources, self.plan)?,
             encoding: self.plan.data.encoding.unwrap_or(encoding_rs::UTF_8),
             objective: self.plan.objective,
             encoder: &self.encoder,
-            most_per_source: self.plan.data.max_samples,
-            most_in_all: most,
+            max_per_source: self.plan.data.max_samples,
+            max_total: most,
         };
         let stamps = job.stamps()?;
         let key = job.key(&stamps, self.progress)?;
@@ -209,9 +211,9 @@ impl Loader<'_> {
         let Records { read, skipped, .. } = records;
         ensure!(read > 0, "{}: there are no records", files[0].path.display());
         ensure!(
-            100 * skipped <= MOST_SKIPPED_PERCENT * read,
+            100 * skipped <= MAX_SKIPPED_PERCENT * read,
             "{skipped} of {read} records give nothing to learn, which is above the limit of \
-             {MOST_SKIPPED_PERCENT}%; correct or remove them:{}",
+             {MAX_SKIPPED_PERCENT}%; correct or remove them:{}",
             records.skipped_lines()
         );
         Ok(Some((Dataset::new(store, files.into()), records)))
@@ -219,7 +221,7 @@ impl Loader<'_> {
 
     /// Joins documents into blocks. It follows the split, so no document is on both sides of it.
     fn packed(&mut self, records: Option<Dataset>) -> Result<Option<Dataset>> {
-        let has_documents = |set: &&Dataset| set.entries().any(store::Entry::is_document);
+        let has_documents = |set: &&Dataset| set.entries().any(store::IndexEntry::is_document);
         let Some(documents) = records.as_ref().filter(has_documents) else { return Ok(records) };
         let block_size = self.plan.data.max_seq_length;
         let mut key = blake3::Hasher::new();

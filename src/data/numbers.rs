@@ -1,13 +1,13 @@
 //! Integers beyond 64 bits, which the JSON parser rounds.
 //!
-//! They do no harm in a field that is not read, nor in JSON that stays text, so what counts is
-//! whether the rounded number comes out.
+//! They do no harm in an unused field or in JSON that stays text, so a record is refused only if the
+//! rounded number appears in its rendered text.
 
 use anyhow::{Result, bail};
 use serde_json::Value;
 
-/// Those of the smallest integer that is rounded, which is negative.
-const LEAST_DIGITS: usize = 19;
+/// The digits of the shortest integer that overflows (a negative one).
+const MIN_DIGITS: usize = 19;
 
 /// The long integers of a record, each with what it would be rounded to.
 #[derive(Default)]
@@ -19,16 +19,17 @@ impl LongIntegers {
             return Self::default();
         }
         let text = String::from_utf8_lossy(text);
-        let (mut long, floats) = (Vec::new(), floats(&text));
+        let mut long = Vec::new();
+        let floats = floats(&text);
         for (value, digits) in numerals(&text).filter(|(_, digits)| is_integer(digits)) {
-            if digits.len() >= LEAST_DIGITS && !has(&floats, value) {
+            if digits.len() >= MIN_DIGITS && !has(&floats, value) {
                 long.push((value, digits.to_owned()));
             }
         }
         Self(long)
     }
 
-    /// Those of a table's row, whose strings may hold JSON.
+    /// Finds them in a table's row, whose strings may hold JSON.
     pub fn in_fields(fields: &Value) -> Self {
         fn has_any(value: &Value) -> bool {
             match value {
@@ -52,11 +53,11 @@ impl LongIntegers {
 }
 
 fn has_long_run(text: &[u8]) -> bool {
-    // Any such run has one of these bytes.
-    (0..text.len()).step_by(LEAST_DIGITS).any(|at| {
+    // Any run of that many digits covers one of the sampled bytes.
+    (0..text.len()).step_by(MIN_DIGITS).any(|at| {
         let is_digit = |byte: &&u8| byte.is_ascii_digit();
         let before = text[..at].iter().rev().take_while(is_digit).count();
-        before + text[at..].iter().take_while(is_digit).count() >= LEAST_DIGITS
+        before + text[at..].iter().take_while(is_digit).count() >= MIN_DIGITS
     })
 }
 
@@ -71,7 +72,7 @@ fn is_integer(numeral: &str) -> bool {
     numeral.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// In order.
+/// The numbers that are not integers, sorted.
 fn floats(text: &str) -> Vec<f64> {
     let floats = numerals(text).filter(|(_, numeral)| !is_integer(numeral));
     let mut floats = Vec::from_iter(floats.map(|(value, _)| value));

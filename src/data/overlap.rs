@@ -7,31 +7,31 @@ use serde::Serialize;
 
 use super::dataset::Dataset;
 
-const MOST_NAMED: usize = 20;
+const MAX_NAMED: usize = 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Overlap {
     /// The held-out records whose tokens and labels are also those of a training record.
     pub records: usize,
-    /// Where the first of them are, each with that training record.
+    /// The locations of the first few, each with that of the matching training record.
     pub first: Vec<(String, String)>,
 }
 
 impl Overlap {
     pub(super) fn of(train: &Dataset, held_out: &Dataset) -> Option<Self> {
         let held_out = held_out.last_of_each_record(usize::MAX);
-        let mut twins: HashMap<_, _> =
+        let mut same: HashMap<_, _> =
             held_out.entries().map(|entry| (entry.digest, None)).collect();
         for (index, entry) in train.entries().enumerate() {
-            twins.get_mut(&entry.digest).map(|twin| twin.get_or_insert(index));
+            same.get_mut(&entry.digest).map(|first| first.get_or_insert(index));
         }
         let both = held_out.entries().enumerate();
         let both =
-            Vec::from_iter(both.filter_map(|(index, entry)| Some((index, twins[&entry.digest]?))));
+            Vec::from_iter(both.filter_map(|(index, entry)| Some((index, same[&entry.digest]?))));
         let named = |&(held, trained)| {
             (held_out.origin(held).to_string(), train.origin(trained).to_string())
         };
-        let first = both.iter().take(MOST_NAMED).map(named).collect();
+        let first = both.iter().take(MAX_NAMED).map(named).collect();
         (!both.is_empty()).then_some(Self { records: both.len(), first })
     }
 }

@@ -4,20 +4,20 @@ use anyhow::{Context, Result};
 
 use super::cache::WRITING;
 use super::dataset::Dataset;
-use super::progress::{Meter, OnProgress, Stage};
-use super::store::{Entry, Stored, Writer};
+use super::progress::{OnProgress, ProgressMeter, Stage};
+use super::store::{IndexEntry, StoreWriter, Stored};
 
 /// Writes every token of `records` once. Pre-tokenised records stay as they are.
 pub fn pack(
     records: &Dataset,
     block_size: usize,
-    writer: &mut Writer,
+    writer: &mut StoreWriter,
     progress: OnProgress,
 ) -> Result<()> {
     let bytes = |tokens: u64| tokens * size_of::<u32>() as u64;
-    let meter = Meter::new(Stage::Packing, bytes(records.total_tokens()), progress);
+    let meter = ProgressMeter::new(Stage::Packing, bytes(records.total_tokens()), progress);
     let documents = records.entries().filter(|entry| entry.is_document());
-    let mut unwritten: usize = documents.map(Entry::tokens).sum();
+    let mut unwritten: usize = documents.map(IndexEntry::tokens).sum();
     let mut block = Vec::new();
     let mut block_origin = (0, 0);
     for (index, entry) in records.entries().enumerate() {

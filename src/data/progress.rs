@@ -1,4 +1,4 @@
-//! How far the preparation has come.
+//! Progress reports from data preparation.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -35,14 +35,14 @@ impl Stage {
 }
 
 /// Adds up the work of several threads on one stage.
-pub(super) struct Meter<'a> {
+pub(super) struct ProgressMeter<'a> {
     stage: Stage,
     done: AtomicU64,
     total: u64,
     report: OnProgress<'a>,
 }
 
-impl<'a> Meter<'a> {
+impl<'a> ProgressMeter<'a> {
     pub fn new(stage: Stage, total: u64, report: OnProgress<'a>) -> Self {
         Self { stage, done: AtomicU64::new(0), total, report }
     }

@@ -1,4 +1,4 @@
-//! What became of every record.
+//! Counts of the records that were used, held out, skipped and cut.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::encode::Fitted;
 use super::file::DataFile;
 
-const MOST_LISTED: usize = 1000;
-const MOST_PRINTED: usize = 20;
+const MAX_LISTED: usize = 1000;
+const MAX_PRINTED: usize = 20;
 
 /// Why a well-formed record gives nothing to learn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -42,15 +42,14 @@ impl fmt::Display for Skip {
     }
 }
 
-/// The tally as it is cached: free of paths, because the key is.
+/// The tally as it is cached. Like the cache key, it holds no paths.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Counts {
     pub read: u64,
     pub cut: u64,
     examples: usize,
-    /// Examples that lost their stop token to a length limit.
-    pub unended: u64,
-    /// The examples, in order, after which another of the same record follows.
+    pub lost_stop: u64,
+    /// The sorted indices of examples that are followed by another from the same record.
     pub continued: Vec<usize>,
     /// Phrases, each with its number of records and the file and line of the first.
     notes: BTreeMap<String, (u64, u32, u64)>,
@@ -61,26 +60,25 @@ pub(super) struct Counts {
 impl Counts {
     pub fn skip(&mut self, file: u32, line: u64, reason: Skip) {
         *self.reasons.entry(reason).or_default() += 1;
-        if self.listed.len() < MOST_LISTED {
+        if self.listed.len() < MAX_LISTED {
             self.listed.push((file, line, reason));
         }
     }
 
-    /// Counts the examples of one record.
     pub fn keep(&mut self, examples: &[Fitted]) {
         self.cut += u64::from(examples.iter().any(|example| example.cut));
-        self.unended += examples.iter().filter(|example| example.unended).count() as u64;
+        self.lost_stop += examples.iter().filter(|example| example.lost_stop).count() as u64;
         self.continued.extend(self.examples..self.examples + examples.len() - 1);
         self.examples += examples.len();
     }
 
     pub fn note(&mut self, file: u32, line: u64, phrase: String) {
-        if self.notes.len() < MOST_LISTED || self.notes.contains_key(&phrase) {
+        if self.notes.len() < MAX_LISTED || self.notes.contains_key(&phrase) {
             self.notes.entry(phrase).or_insert((0, file, line)).0 += 1;
         }
     }
 
-    /// With every usable record counted as used.
+    /// Adds the files' paths. Every usable record counts as used.
     pub fn resolve(&self, files: &[DataFile], cached: bool) -> Records {
         let listed = self.listed.iter().map(|&(file, line, reason)| Skipped {
             origin: files[file as usize].at(line).to_string(),
@@ -117,12 +115,10 @@ pub struct Records {
     /// Used or held-out records that were shortened.
     pub cut: u64,
     pub reasons: BTreeMap<Skip, u64>,
-    /// At most 1,000.
     pub first_skipped: Vec<Skipped>,
     pub notes: Vec<Note>,
     /// Whether they were cut so as to keep stop tokens, since almost none would have been left.
     pub keeps_stop: bool,
-    /// Whether the tokens were found in the cache.
     pub cached: bool,
 }
 
@@ -132,7 +128,7 @@ pub struct Skipped {
     pub reason: Skip,
 }
 
-/// Something that became of several records and that the user may not expect.
+/// A note on something that happened to several records and may surprise the user.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Note {
     pub phrase: String,
@@ -158,9 +154,9 @@ impl Records {
     pub(super) fn describe(&self, trained: bool) -> String {
         let Self { read, used, held_out, skipped, cut, .. } = self;
         let fate = if trained { format!("trained + {held_out} held out") } else { "used".into() };
-        let notes = self.notes.iter().take(MOST_PRINTED).map(|note| format!("\n  {note}"));
+        let notes = self.notes.iter().take(MAX_PRINTED).map(|note| format!("\n  {note}"));
         let mut notes = String::from_iter(notes);
-        if let more @ 1.. = self.notes.len().saturating_sub(MOST_PRINTED) {
+        if let more @ 1.. = self.notes.len().saturating_sub(MAX_PRINTED) {
             notes += &format!("\n  and {more} more notes");
         }
         if self.keeps_stop {
@@ -175,15 +171,15 @@ impl Records {
         )
     }
 
-    /// The first skipped records, each on a new line.
     pub(super) fn skipped_lines(&self) -> String {
-        let first = self.first_skipped.iter().take(MOST_PRINTED);
+        let first = self.first_skipped.iter().take(MAX_PRINTED);
         let mut lines: String =
             first.map(|skip| format!("\n  skipped {}: {}", skip.origin, skip.reason)).collect();
-        if self.skipped > MOST_PRINTED as u64 {
+        if self.skipped > MAX_PRINTED as u64 {
             let reasons = self.reasons.iter().map(|(reason, count)| format!("{count} as {reason}"));
-            let (more, reasons) = (self.skipped - MOST_PRINTED as u64, Vec::from_iter(reasons));
-            lines += &format!("\n  and {more} more; in all, {}", reasons.join(", "));
+            let more = self.skipped - MAX_PRINTED as u64;
+            lines +=
+                &format!("\n  and {more} more; in all, {}", Vec::from_iter(reasons).join(", "));
         }
         lines
     }

@@ -1,10 +1,10 @@
-//! A dialogue as tokens, and what of it can go when it is too long.
+//! A tokenised dialogue, and the parts that may be dropped when it is too long.
 
 use std::ops::Range;
 
 use anyhow::{Context, Result};
 
-use super::fit::Text;
+use super::fit::Passage;
 use super::shape::Turn;
 use crate::text::{Encoded, Kind, Role};
 
@@ -23,14 +23,13 @@ impl Rendered {
         Ok(Self { answer: answer.context("the template leaves out the answer")?, encoded })
     }
 
-    /// Whether the last answer calls a tool.
     pub fn calls(&self) -> bool {
         let mut pieces = self.encoded.pieces.iter();
         pieces.any(|piece| piece.kind == Kind::Call && self.answer.contains(&piece.tokens.start))
     }
 
-    /// The tokens that its first `length` need if their texts keep at most `text` in all.
-    pub fn least(&self, length: usize, text: usize) -> usize {
+    /// The length of the first `length` tokens once their texts are cut to `text` tokens in all.
+    pub fn min_length(&self, length: usize, text: usize) -> usize {
         let all: usize = self.texts(length).iter().map(|text| text.tokens.len()).sum();
         length - all.saturating_sub(text)
     }
@@ -42,7 +41,9 @@ impl Rendered {
         let first = (0..turns.len()).find(|&index| role(index) != Role::System)?;
         let pieces = self.encoded.pieces.iter().filter(|piece| piece.kind != Kind::System);
         let mut pieces = pieces.peekable();
-        let (mut rounds, mut answers, mut freed) = (None, 0, 0);
+        let mut rounds = None;
+        let mut answers = 0;
+        let mut freed = 0;
         for index in first + 1..turns.len() {
             if freed >= excess {
                 break;
@@ -60,13 +61,14 @@ impl Rendered {
 
     /// The same for the steps of the last round, each a call with its results. The last step stays,
     /// since the answer rests on it.
-    pub fn oldest_steps(&self, turns: &[Turn], excess: usize) -> Option<Range<usize>> {
+    pub fn oldest_calls(&self, turns: &[Turn], excess: usize) -> Option<Range<usize>> {
         let role = |index: usize| turns[index].message.role;
         let question = (0..turns.len()).rfind(|&index| role(index) == Role::User)?;
         let answers = (0..turns.len()).filter(|&index| role(index).is_answer()).enumerate();
         let steps = Vec::from_iter(answers.filter(|&(_, index)| index > question));
         let mut pieces = self.encoded.pieces.iter().peekable();
-        let (mut dropped, mut freed) = (None, 0);
+        let mut dropped = None;
+        let mut freed = 0;
         for &(turn, index) in steps.iter().take(steps.len().saturating_sub(1)).skip(1) {
             if freed >= excess {
                 break;
@@ -80,15 +82,15 @@ impl Rendered {
         dropped
     }
 
-    /// What may be shortened among the first `length` tokens.
-    pub fn texts(&self, length: usize) -> Vec<Text> {
-        let mut texts: Vec<Text> = Vec::new();
+    /// The ranges among the first `length` tokens that may be truncated.
+    pub fn texts(&self, length: usize) -> Vec<Passage> {
+        let mut texts: Vec<Passage> = Vec::new();
         let mut answer = None;
         for piece in self.encoded.pieces.iter().take_while(|piece| piece.tokens.start < length) {
             let end = piece.tokens.end.min(length);
             if is_text(piece.kind) {
                 answer = (piece.kind == Kind::Answer).then_some(piece.turn);
-                texts.push(Text {
+                texts.push(Passage {
                     tokens: piece.tokens.start..end,
                     answer_end: answer.map(|_| end),
                 });

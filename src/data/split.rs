@@ -9,7 +9,7 @@ use crate::text::{Kind, Role};
 /// The altered answers that still need an example, and what is known of the turns before them.
 pub struct Split {
     dialogue: Dialogue,
-    /// In order.
+    /// Indices of the turns that still need an example, sorted.
     pending: Vec<usize>,
     /// Each round's first turn, and the tokens of the rounds before it.
     rounds: Vec<(usize, usize)>,
@@ -20,7 +20,7 @@ impl Split {
     pub fn new(dialogue: &mut Dialogue, rendered: &Rendered) -> Option<Self> {
         let pending = altered(dialogue, rendered);
         let original = (!pending.is_empty()).then(|| dialogue.clone())?;
-        pending.iter().for_each(|&index| dialogue.turns[index].weigh(false));
+        pending.iter().for_each(|&index| dialogue.turns[index].set_loss(false));
 
         let role = |index: usize| dialogue.turns[index].message.role;
         let first = (0..dialogue.turns.len()).find(|&index| role(index) != Role::System)?;
@@ -28,7 +28,9 @@ impl Split {
         let pieces = rendered.encoded.pieces.iter();
         let mut pieces =
             pieces.skip_while(|it| matches!(it.kind, Kind::Frame | Kind::System)).peekable();
-        let (mut rounds, mut answers, mut tokens) = (vec![(first, 0)], 0, 0);
+        let mut rounds = vec![(first, 0)];
+        let mut answers = 0;
+        let mut tokens = 0;
         for index in (first + 1..dialogue.turns.len()).filter(|index| role(index - 1).is_answer()) {
             answers += 1;
             while let Some(piece) = pieces.next_if(|piece| piece.turn < answers) {
@@ -47,12 +49,12 @@ impl Split {
     }
 
     /// The turns up to the last pending answer, from the earliest round that leaves it a history of
-    /// at most `room` tokens.
-    pub fn window(&self, room: usize) -> Range<usize> {
+    /// at most `budget` tokens.
+    pub fn window(&self, budget: usize) -> Range<usize> {
         let last = self.pending.last().copied().unwrap_or_default();
         let history = self.rounds[self.round_of(last)].1;
         let first =
-            self.rounds.partition_point(|&(_, before)| before.saturating_add(room) < history);
+            self.rounds.partition_point(|&(_, before)| before.saturating_add(budget) < history);
         self.rounds[first].0..last + 1
     }
 
@@ -66,7 +68,7 @@ impl Split {
         let turns = (0..self.opening()).chain(window.clone()).map(|index| {
             let mut turn = self.dialogue.turns[index].clone();
             if self.pending.binary_search(&index).is_err() {
-                turn.weigh(false);
+                turn.set_loss(false);
             }
             turn
         });
@@ -78,7 +80,7 @@ impl Split {
     pub fn settle(&mut self, window: &Range<usize>, part: &mut Dialogue, rendered: &Rendered) {
         self.pending.truncate(self.pending.partition_point(|&index| index < window.start));
         for index in altered(part, rendered) {
-            part.turns[index].weigh(false);
+            part.turns[index].set_loss(false);
             self.pending.push(window.start + index - self.opening());
         }
     }

@@ -1,6 +1,6 @@
 //! The file that holds tokenised examples, and its memory map.
 //!
-//! In order: the tokens (each sequence's ids, then its labels), one `Entry` an example, the
+//! In order: the tokens (each sequence's ids, then its labels), one `IndexEntry` an example, the
 //! `Counts` as JSON, and a `Footer`. Numbers are in the byte order of the machine.
 
 use std::fs::File;
@@ -19,14 +19,13 @@ use crate::model::Sequence;
 
 const WORD: usize = size_of::<u32>();
 
-/// What is known of an example without touching its tokens.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Entry {
+pub struct IndexEntry {
     /// Where its tokens begin, in words.
     start: u64,
     pub line: u64,
-    /// Of its ids and labels.
+    /// A hash of its ids and labels.
     pub digest: [u8; 16],
     /// The second is 0 unless it is a pair.
     pub lengths: [u32; 2],
@@ -37,18 +36,18 @@ pub struct Entry {
     kind: u32,
 }
 
-impl Entry {
+impl IndexEntry {
     pub fn tokens(&self) -> usize {
         self.lengths[0] as usize + self.lengths[1] as usize
     }
 
     pub fn is_document(&self) -> bool {
-        self.kind == Kind::Document as u32
+        self.kind == Form::Document as u32
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum Form {
     Labelled,
     /// Text for pre-training, whose ids serve as its labels and are stored once.
     Document,
@@ -59,23 +58,23 @@ enum Kind {
 struct Footer {
     entries_at: u64,
     counts_at: u64,
-    /// Of every byte before it.
+    /// A hash of every byte before it.
     checksum: [u8; 32],
 }
 
 /// An example in its stored form. Building it is the costly part, and runs on all cores.
 pub struct Stored {
-    entry: Entry,
+    entry: IndexEntry,
     words: Vec<u32>,
 }
 
 impl Stored {
     pub fn labelled(example: Example, prompt_length: usize) -> Self {
-        Self::new(example, prompt_length, Kind::Labelled)
+        Self::new(example, prompt_length, Form::Labelled)
     }
 
     pub fn document(ids: &[u32]) -> Self {
-        Self::new(Example::Single(Sequence { ids, labels: cast_slice(ids) }), 0, Kind::Document)
+        Self::new(Example::Single(Sequence { ids, labels: cast_slice(ids) }), 0, Form::Document)
     }
 
     /// The ids of its one or two sequences.
@@ -84,9 +83,9 @@ impl Stored {
         [&self.words[..first], &self.words[self.words.len() - 2 * second..][..second]]
     }
 
-    fn new(example: Example, prompt_length: usize, kind: Kind) -> Self {
+    fn new(example: Example, prompt_length: usize, kind: Form) -> Self {
         let prompt_length = prompt_length as u32;
-        let mut entry = Entry { prompt_length, kind: kind as u32, ..Entry::zeroed() };
+        let mut entry = IndexEntry { prompt_length, kind: kind as u32, ..IndexEntry::zeroed() };
         let mut words = Vec::with_capacity(2 * example.tokens());
         let mut hasher = blake3::Hasher::new();
         for (length, sequence) in entry.lengths.iter_mut().zip(example.sequences()) {
@@ -94,7 +93,7 @@ impl Stored {
             entry.targets += sequence.targets().count() as u32;
             hasher.update(cast_slice(sequence.ids)).update(cast_slice(sequence.labels));
             words.extend_from_slice(sequence.ids);
-            if kind == Kind::Labelled {
+            if kind == Form::Labelled {
                 words.extend_from_slice(cast_slice(sequence.labels));
             }
         }
@@ -103,7 +102,7 @@ impl Stored {
     }
 }
 
-pub struct Writer<'a> {
+pub struct StoreWriter<'a> {
     file: &'a File,
     tokens: BufWriter<&'a File>,
     /// Kept on disk until the end, so that memory does not grow with the data.
@@ -111,7 +110,7 @@ pub struct Writer<'a> {
     words: u64,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> StoreWriter<'a> {
     /// Both files must be empty, readable and writable.
     pub fn new(file: &'a File, scratch: File) -> Self {
         let tokens = BufWriter::with_capacity(1 << 20, file);
@@ -119,7 +118,7 @@ impl<'a> Writer<'a> {
     }
 
     pub fn push(&mut self, example: &Stored, file: u32, line: u64) -> io::Result<()> {
-        let entry = Entry { start: self.words, file, line, ..example.entry };
+        let entry = IndexEntry { start: self.words, file, line, ..example.entry };
         self.words += example.words.len() as u64;
         self.tokens.write_all(cast_slice(&example.words))?;
         self.entries.write_all(bytes_of(&entry))
@@ -162,7 +161,7 @@ impl Store {
         Self::open(file)
     }
 
-    /// Opens a file that a `Writer` has finished, and that has no name.
+    /// Opens a file that a `StoreWriter` has finished, and that has no name.
     pub fn open(file: &File) -> Result<Self> {
         // SAFETY: no other process can open a file with no name, and this one has done writing.
         let map = unsafe { Mmap::map(file) }.context("mapping the tokens into memory")?;
@@ -173,11 +172,11 @@ impl Store {
         Ok(Self { map, entries, counts })
     }
 
-    pub fn entries(&self) -> &[Entry] {
+    pub fn entries(&self) -> &[IndexEntry] {
         cast_slice(&self.map[self.entries.clone()])
     }
 
-    pub fn example(&self, entry: &Entry) -> Example<'_> {
+    pub fn example(&self, entry: &IndexEntry) -> Example<'_> {
         let words: &[u32] = cast_slice(&self.map[..self.entries.start]);
         let sequence = |start: usize, length: usize| {
             let labels_at = if entry.is_document() { start } else { start + length };

@@ -8,7 +8,6 @@ use super::dataset::Dataset;
 use super::overlap::Overlap;
 use super::records::Records;
 
-/// The sizes of a dataset's examples.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Lengths {
     pub examples: usize,
@@ -52,12 +51,12 @@ pub struct Bin {
 }
 
 impl Histogram {
-    const MOST_BINS: usize = 12;
+    const MAX_BINS: usize = 12;
     const BAR_WIDTH: usize = 40;
 
     fn of(dataset: &Dataset) -> Self {
         let longest = dataset.longest_sequence();
-        let width = longest.div_ceil(Self::MOST_BINS).next_power_of_two();
+        let width = longest.div_ceil(Self::MAX_BINS).next_power_of_two();
         let bin =
             |index| Bin { shortest: index * width + 1, longest: (index + 1) * width, examples: 0 };
         let mut bins: Vec<_> = (0..longest.div_ceil(width)).map(bin).collect();
@@ -92,7 +91,7 @@ pub struct Tally {
     pub train: Option<Lengths>,
     /// Of the evaluation files or the held-out records.
     pub eval: Option<Lengths>,
-    /// What the training data shares with those, and with the test files.
+    /// The training records that are also in the evaluation data, and in the test data.
     pub eval_overlap: Option<Overlap>,
     pub test_overlap: Option<Overlap>,
 }
@@ -110,7 +109,7 @@ impl fmt::Display for Tally {
             let mut lines = Vec::from_iter(counts.chain(lengths.iter().map(Lengths::to_string)));
             lines.extend(overlap.iter().map(Overlap::to_string));
             if !lines.is_empty() {
-                // In the columns of the plan, which is printed above it.
+                // Aligned with the columns of the plan, which is printed above it.
                 rows.push(format!("{name:<11}{}", lines.join("\n").replace('\n', "\n           ")));
             }
         }

@@ -1,4 +1,4 @@
-//! The state as a checkpoint keeps it. With the whole log in each, their sum would be quadratic.
+//! Shortens the log that a checkpoint keeps. With the whole log in each, disk use is quadratic.
 
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +21,7 @@ impl TrainerState {
         [self.log_history.len(), self.events.len(), self.rolled_back.len(), self.speeds.len()]
     }
 
-    /// Of the first `counts` entries, if there are that many.
+    /// A hash of the first `counts` entries, if there are that many.
     fn hash_of_start(&self, [history, events, undone, speeds]: [usize; 4]) -> Option<String> {
         let start = (
             self.log_history.get(..history)?,
@@ -52,7 +52,7 @@ impl TrainerState {
         })
     }
 
-    /// Takes what was left out from the first of `others` that has it. False if none has.
+    /// Restores the omitted entries from the first of `others` that has them. False if none does.
     pub fn complete(&mut self, others: impl IntoIterator<Item = Self>) -> bool {
         let Some(Omitted { counts, blake3, best }) = self.omitted.take() else { return true };
         let has_it = |other: &Self| other.hash_of_start(counts).as_ref() == Some(&blake3);

@@ -1,4 +1,4 @@
-//! The model card that stands beside the result.
+//! The model card that is saved with the result.
 
 use std::path::Path;
 
@@ -32,14 +32,14 @@ pub(super) fn render(plan: &Plan, state: &TrainerState, note: Option<&str>) -> S
     let held_out = results::final_evaluation(plan, state).and_then(|entry| entry.get("eval_loss"));
     rows.extend(held_out.map(|loss| ("eval loss", figure(loss))));
     // Indented lines are a code block that nothing in a path can close.
-    let facts: String = rows
+    let info: String = rows
         .iter()
         .map(|(label, text)| format!("    {label:<11}{}\n", text.replace(char::is_control, " ")))
         .collect();
     let note = note.map(|note| format!("{note}\n\n")).unwrap_or_default();
     format!(
         "---\n{base_line}library_name: {library}\npipeline_tag: text-generation\n---\n{SIGNATURE}\n\n\
-         # {title}\n\n{facts}\n{usage}\n\n{note}\
+         # {title}\n\n{info}\n{usage}\n\n{note}\
          `train_args.json` repeats the run, and `report.html` shows its course.\n"
     )
 }

@@ -51,13 +51,13 @@ impl Console {
         &mut self,
         report: &StepReport,
         entry: Option<&LogEntry>,
-        pace: &Pace,
+        speed: &Throughput,
         total: u64,
     ) -> Option<String> {
         let loss = entry.and_then(|entry| entry.get("loss")).unwrap_or(report.loss);
-        let figures = figures(report, loss, pace);
+        let figures = figures(report, loss, speed);
         let memory = report.memory_bytes.map(|bytes| format!("{}  ", bytesize::ByteSize(bytes)));
-        let time = clock(pace.seconds_left(total.saturating_sub(report.step)));
+        let time = clock(speed.seconds_left(total.saturating_sub(report.step)));
         let outlook = format!("{}{time} left", memory.unwrap_or_default());
         if let Some(bar) = &self.bar {
             bar.set_position(report.step);
@@ -82,27 +82,27 @@ impl Drop for Console {
     }
 }
 
-fn figures(report: &StepReport, loss: f64, pace: &Pace) -> String {
+fn figures(report: &StepReport, loss: f64, speed: &Throughput) -> String {
     let mut text = format!("loss {}  norm {}", figure(loss), figure(report.grad_norm));
     if let Some(clipped) = report.clipped_norm {
         text += &format!(" clipped to {}", trimmed(clipped));
     }
-    text += &format!("  lr {:.1e}  {:.0} tok/s", report.learning_rate, pace.tokens_per_second());
+    text += &format!("  lr {:.1e}  {:.0} tok/s", report.learning_rate, speed.tokens_per_second());
     if let Some(share) = report.share_of_peak {
         text += &format!("  {:.0}% of peak", 100.0 * share);
     }
     text
 }
 
-/// Recent speed, as sums in which older steps fade.
+/// Recent speed, as exponentially decaying sums.
 #[derive(Default)]
-pub(super) struct Pace {
+pub(super) struct Throughput {
     steps: f64,
     tokens: f64,
     seconds: f64,
 }
 
-impl Pace {
+impl Throughput {
     pub fn add(&mut self, report: &StepReport) {
         const KEPT: f64 = 0.9;
         self.steps = KEPT * self.steps + 1.0;

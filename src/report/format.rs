@@ -1,6 +1,6 @@
 //! Numbers and times as people read them.
 
-/// A number with about four digits that matter.
+/// A number with about four significant digits.
 pub(super) fn figure(x: f64) -> String {
     match x.abs() {
         0.0 => "0".into(),

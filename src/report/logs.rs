@@ -33,7 +33,8 @@ impl Logs {
             file.write_all(&tensorboard::header())?;
             anyhow::Ok(file)
         });
-        let (events, (text, text_name)) = (events.transpose()?, folder.open_log(TEXT.as_ref())?);
+        let events = events.transpose()?;
+        let (text, text_name) = folder.open_log(TEXT.as_ref())?;
         let entries = trains.then(|| folder.open_log(ENTRIES.as_ref())).transpose()?;
         Ok(Self { text, text_name, entries: entries.map(|(file, _)| file), events })
     }
@@ -45,21 +46,21 @@ impl Logs {
         self.text.write_all(stamped.as_bytes())
     }
 
-    /// `pace` is the tokens per second and the seconds left, for the entry of a training step.
+    /// `throughput` is the tokens per second and the seconds left, for a training step's entry.
     pub fn entry(
         &mut self,
         state: &TrainerState,
         entry: &LogEntry,
-        pace: Option<(f64, f64)>,
+        throughput: Option<(f64, f64)>,
     ) -> io::Result<()> {
         let mut line = progress(state, entry);
         line["elapsed_time"] = clock(state.train_runtime).into();
-        if let Some((speed, seconds_left)) = pace {
+        if let Some((speed, seconds_left)) = throughput {
             line["remaining_time"] = clock(seconds_left).into();
             line["throughput"] = speed.into();
         }
         write(&mut self.entries, format!("{line}\n").as_bytes())?;
-        write(&mut self.events, &tensorboard::scalars(entry, pace.map(|(speed, _)| speed)))
+        write(&mut self.events, &tensorboard::scalars(entry, throughput.map(|(speed, _)| speed)))
     }
 
     pub fn event(&mut self, event: &Event) -> io::Result<()> {

@@ -10,15 +10,14 @@ pub(super) const FILE: &str = "report.html";
 /// The first and the last events are listed, this many of each.
 const LISTED_EVENTS: usize = 50;
 
-/// What the page shows beside the state.
 #[derive(Default)]
-pub(super) struct Facts {
+pub(super) struct RunInfo {
     pub tally: Option<Tally>,
     /// Titles and text, such as the memory plan.
     pub sections: Vec<(String, String)>,
 }
 
-pub(super) fn render(plan: &Plan, state: &TrainerState, facts: &Facts, status: Status) -> String {
+pub(super) fn render(plan: &Plan, state: &TrainerState, info: &RunInfo, status: Status) -> String {
     let title = escape(&plan.saving.output_dir.display().to_string());
     let (class, sentence) = match status {
         Status::Running => ("running", "Running. This page is written again at each save."),
@@ -26,7 +25,7 @@ pub(super) fn render(plan: &Plan, state: &TrainerState, facts: &Facts, status: S
         Status::Stopped(why) => ("stopped", why),
         Status::Failed(why) => ("failed", why),
     };
-    let sections = facts
+    let sections = info
         .sections
         .iter()
         .map(|(title, text)| format!("<h2>{}</h2>\n<pre>{}</pre>\n", escape(title), escape(text)));
@@ -53,7 +52,7 @@ pub(super) fn render(plan: &Plan, state: &TrainerState, facts: &Facts, status: S
         tiles = tiles(plan, state),
         plots = plots(state),
         events = events(state),
-        data = facts.tally.as_ref().map(data).unwrap_or_default(),
+        data = info.tally.as_ref().map(data).unwrap_or_default(),
         sections = sections.collect::<String>(),
         summary = list(plan.summary().iter().map(|(label, text)| (label, escape(text)))),
         notices = notices.collect::<String>(),

@@ -6,7 +6,6 @@ use super::format::trimmed;
 const BUCKETS: usize = 300;
 
 pub(super) struct Series {
-    /// The CSS class, which gives the colour.
     pub class: &'static str,
     pub label: &'static str,
     /// Steps and values, in the order in which they were logged.
@@ -44,7 +43,7 @@ impl Axis {
     }
 }
 
-/// The least of 1, 2 or 5 times a power of ten that is not below `x`.
+/// The smallest of 1, 2 or 5 times a power of ten that is at least `x`.
 fn round_up(x: f64) -> f64 {
     let unit = 10f64.powf(x.log10().floor());
     [1.0, 2.0, 5.0].into_iter().map(|n| n * unit).find(|&round| round >= x).unwrap_or(10.0 * unit)
@@ -100,7 +99,9 @@ pub(super) fn figure(title: &str, series: &[Series], events: &[u64], last_step: 
     svg += r#"<svg viewBox="0 0 100 100" preserveAspectRatio="none">"#;
     for Series { class, label, points } in &series {
         let finite: Vec<_> = points.iter().copied().filter(|point| point.1.is_finite()).collect();
-        let (mut line, mut dots, mut previous) = (String::new(), String::new(), u64::MAX);
+        let mut line = String::new();
+        let mut dots = String::new();
+        let mut previous = u64::MAX;
         for (step, value) in thin(&finite) {
             let point = format!("{:.2} {:.2}", x(step), axis.position(value));
             // Steps go backwards where one rolled-back stretch ends and another begins.

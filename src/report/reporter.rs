@@ -1,4 +1,4 @@
-//! The one object through which a run reports. It keeps the state, and every output in step with it.
+//! The object through which a run reports. It keeps the state and updates every output from it.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::console::{Console, Pace};
+use super::console::{Console, Throughput};
 use super::format::{clock, figure};
 use super::logs::{self, Logs};
 use super::results::Results;
@@ -22,21 +22,21 @@ use crate::store::run_folder::RunFolder;
 
 pub const STATE: &str = "trainer_state.json";
 
-/// Until `open`, it prints and writes no file. After it, an output that cannot be written costs one
-/// warning and never the run.
+/// Until `open` it only prints. After that, an output that cannot be written gives one warning and
+/// never ends the run.
 pub struct Reporter {
     plan: Plan,
     state: TrainerState,
-    facts: page::Facts,
+    info: page::RunInfo,
     /// `None` on the ranks that do not report.
     console: Option<Console>,
     logs: Option<Logs>,
     /// Relative if it lies in `output_dir`.
     events_path: Option<PathBuf>,
     unusual_places: BTreeSet<PathBuf>,
-    /// What was said before there was a `train.log` to put it in.
+    /// Lines printed before `train.log` was opened.
     unlogged: Vec<String>,
-    pace: Pace,
+    throughput: Throughput,
     clock: Instant,
     has_warned: bool,
     last_note: Option<String>,
@@ -58,13 +58,13 @@ impl Reporter {
         Self {
             plan: plan.clone(),
             state: TrainerState::default(),
-            facts: page::Facts::default(),
+            info: page::RunInfo::default(),
             console: None,
             logs: None,
             events_path: events.map(|folder| folder.join(tensorboard::file_name())),
             unusual_places: BTreeSet::new(),
             unlogged: Vec::new(),
-            pace: Pace::default(),
+            throughput: Throughput::default(),
             clock: Instant::now(),
             has_warned: false,
             last_note: None,
@@ -72,7 +72,7 @@ impl Reporter {
         }
     }
 
-    /// The files that it will write in `output_dir`, but for TensorBoard's, whose name is new.
+    /// The files that it will write in `output_dir`, except TensorBoard's, whose name is unique.
     pub fn files(&self) -> Vec<PathBuf> {
         let of_training = [logs::ENTRIES, STATE, ARGUMENTS, page::FILE, card::FILE, results::TRAIN];
         let mut names = vec![logs::TEXT, results::ALL];
@@ -82,7 +82,7 @@ impl Reporter {
         names.into_iter().map(PathBuf::from).collect()
     }
 
-    /// Within the folder, once it is open.
+    /// The path of `train.log` within the folder, once it is open.
     pub fn log_name(&self) -> Option<&Path> {
         self.logs.as_ref().map(|logs| logs.text_name.as_path())
     }
@@ -102,7 +102,6 @@ impl Reporter {
         }
     }
 
-    /// Says the plan and its notices.
     pub fn say_plan(&mut self) {
         self.say(self.plan.to_string());
         for notice in self.plan.notices.clone() {
@@ -110,27 +109,26 @@ impl Reporter {
         }
     }
 
-    /// Says a note on the result now, again as the run's last line, and in the model card.
+    /// Prints a note now and again as the run's last line, and adds it to the model card.
     pub fn say_at_both_ends(&mut self, note: String) {
         self.say(format!("note: {note}"));
         self.last_note = Some(note);
     }
 
-    /// Says the tally, and puts it on the page with the lengths.
     pub fn say_tally(&mut self, tally: &Tally) {
         self.say(tally.to_string());
-        self.facts.tally = Some(tally.clone());
+        self.info.tally = Some(tally.clone());
     }
 
-    /// Says the text, such as the memory plan, and puts it on the page under the title.
+    /// Prints the text, such as the memory plan, and adds it to the HTML report under `title`.
     pub fn say_section(&mut self, title: &str, text: String) {
         self.say(&text);
-        self.facts.sections.retain(|(earlier, _)| earlier != title);
-        self.facts.sections.push((title.into(), text));
+        self.info.sections.retain(|(earlier, _)| earlier != title);
+        self.info.sections.push((title.into(), text));
     }
 
-    /// Starts the bar and the run's clock from a new state or a checkpoint's, and on the rank that
-    /// has the folder, the files.
+    /// Starts the progress bar and the clock from `state`. The rank that has the folder also opens
+    /// the log files.
     pub fn open(&mut self, state: TrainerState, folder: Option<&mut RunFolder>) -> Result<()> {
         (self.state, self.clock) = (state, Instant::now());
         let (Some(console), Some(folder)) = (&mut self.console, folder) else { return Ok(()) };
@@ -140,7 +138,6 @@ impl Reporter {
         self.start_files(folder)
     }
 
-    /// Goes on in another folder.
     pub fn move_to(&mut self, folder: &mut RunFolder) {
         self.write(Some(folder), Self::start_files);
     }
@@ -167,17 +164,17 @@ impl Reporter {
             is_due || report.step == total || report.step == 1 && self.plan.logging.first_step;
         self.state.train_runtime +=
             std::mem::replace(&mut self.clock, Instant::now()).elapsed().as_secs_f64();
-        self.pace.add(report);
+        self.throughput.add(report);
         let entry = self.state.count(report, is_due);
         let console = self.console.as_mut();
         if let Some(line) =
-            console.and_then(|it| it.step(report, entry.as_ref(), &self.pace, total))
+            console.and_then(|it| it.step(report, entry.as_ref(), &self.throughput, total))
         {
             self.say(line);
         }
         if let Some(entry) = entry {
-            let speed = self.pace.tokens_per_second();
-            let left = self.pace.seconds_left(total.saturating_sub(report.step));
+            let speed = self.throughput.tokens_per_second();
+            let left = self.throughput.seconds_left(total.saturating_sub(report.step));
             self.log(|logs, state| logs.entry(state, &entry, Some((speed, left))));
             self.state.speeds.push((report.step, speed));
             self.state.log_history.push(entry);
@@ -239,7 +236,7 @@ impl Reporter {
         }
         if self.plan.run.train {
             self.write(folder.as_deref_mut(), |this, folder| {
-                let page = page::render(&this.plan, &this.state, &this.facts, status);
+                let page = page::render(&this.plan, &this.state, &this.info, status);
                 this.put(folder, &[(STATE, &pretty(&this.state)?), (page::FILE, page.as_bytes())])
             });
         }
@@ -273,7 +270,8 @@ impl Reporter {
     }
 
     fn closing_line(&self, folder: &RunFolder) -> String {
-        let (tokens, seconds) = (self.state.mark.num_input_tokens_seen, self.state.train_runtime);
+        let tokens = self.state.mark.num_input_tokens_seen;
+        let seconds = self.state.train_runtime;
         format!(
             "Trained {} steps on {tokens} tokens in {} ({:.0} tok/s). The plots are in {}",
             self.state.global_step(),
@@ -291,7 +289,7 @@ impl Reporter {
         results::write(folder, name, figures).map(|places| self.note_places(&places))
     }
 
-    /// Says, once, where a report went whose usual name was taken.
+    /// Notes, once, where a report was written if its usual name was taken.
     fn note_places(&mut self, places: &[PathBuf]) {
         for place in places {
             if !self.files().contains(place) && self.unusual_places.insert(place.clone()) {

@@ -19,7 +19,6 @@ pub struct TrainerState {
     /// Holds no timings, so that equal runs have equal histories.
     pub log_history: Vec<LogEntry>,
     pub events: Vec<Event>,
-    /// Entries of steps that a rollback undid.
     pub rolled_back: Vec<LogEntry>,
     /// The step of each logged loss, with the tokens per second around it.
     pub(super) speeds: Vec<(u64, f64)>,
@@ -37,7 +36,7 @@ pub struct Mark {
     pub(super) num_examples_seen: u64,
     #[serde(flatten)]
     pub(super) best: Option<Best>,
-    /// Of all steps, then of those since the last entry.
+    /// The mean loss of all steps, then the means since the last log entry.
     run_loss: Mean,
     window: BTreeMap<String, Mean>,
 }

@@ -8,7 +8,6 @@ pub(super) fn file_name() -> String {
     format!("events.out.tfevents.{:.0}.trainer.{}", now().floor(), std::process::id())
 }
 
-/// The first record of a file.
 pub(super) fn header() -> Vec<u8> {
     const FILE_VERSION: u8 = 3;
     record(0, &nested(FILE_VERSION, b"brain.Event:2"))

@@ -1,4 +1,4 @@
-//! The progress of anything long that is not a training step.
+//! A progress bar for long work other than training steps.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};

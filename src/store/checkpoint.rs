@@ -22,10 +22,10 @@ pub const WHOLE_LOG: &str = "whole_log.json";
 const LARGE_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Manifest {
+struct CheckpointManifest {
     format_version: u32,
     step: u64,
-    /// Whether the guard's probe vouched for these weights.
+    /// Whether the guard's probe found these weights healthy.
     healthy: bool,
     /// The BLAKE3 hash of every other file.
     files: BTreeMap<String, String>,
@@ -34,7 +34,7 @@ struct Manifest {
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
     pub path: PathBuf,
-    manifest: Manifest,
+    manifest: CheckpointManifest,
 }
 
 impl Checkpoint {
@@ -56,7 +56,7 @@ impl Checkpoint {
 
     /// Reads the manifest only.
     pub fn open(path: &Path) -> Result<Self> {
-        let manifest: Manifest = read_json(&path.join(MANIFEST))?;
+        let manifest: CheckpointManifest = read_json(&path.join(MANIFEST))?;
         let plain = |name: &String| {
             Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
         };
@@ -81,10 +81,10 @@ impl Checkpoint {
                 files.insert(name, hash(&file)?);
             }
         }
-        let manifest = Manifest { format_version: FORMAT_VERSION, step, healthy, files };
+        let manifest = CheckpointManifest { format_version: FORMAT_VERSION, step, healthy, files };
         write_json(&staging.path().join(MANIFEST), &manifest)?;
         let path = Self::path_in(folder, step);
-        vacate(&path)?;
+        free_name(&path)?;
         fs::rename(staging.path(), &path)
             .with_context(|| format!("cannot create {}", path.display()))?;
         sync(folder)?;
@@ -118,7 +118,8 @@ impl Checkpoint {
 
     /// Fails for a checkpoint from a later release, which is not damage and must not be passed over.
     pub fn check_version(&self) -> Result<()> {
-        let (version, path) = (self.manifest.format_version, self.path.display());
+        let version = self.manifest.format_version;
+        let path = self.path.display();
         ensure!(
             version <= FORMAT_VERSION,
             "{path} has format version {version}, and this trainer reads up to {FORMAT_VERSION}; \
@@ -139,8 +140,8 @@ impl Checkpoint {
     /// goes last, so that an interrupted removal can be finished.
     pub fn remove(self) -> Result<()> {
         let sealed = self.path.join(MANIFEST).metadata().map(|it| (it.mtime(), it.mtime_nsec()));
-        // Spares reading gigabytes again. A file that is moved here keeps its time of modification,
-        // but not its time of change.
+        // Avoids hashing gigabytes again. A file that is moved here keeps its mtime, but not its
+        // ctime.
         let is_large_and_untouched = |file: Metadata| {
             let changed = (file.ctime(), file.ctime_nsec());
             file.len() > LARGE_BYTES && sealed.as_ref().is_ok_and(|&sealed| changed < sealed)
@@ -179,7 +180,7 @@ impl Checkpoint {
 }
 
 /// Frees a checkpoint's name. Whatever we did not write there is moved aside, never deleted.
-fn vacate(path: &Path) -> Result<()> {
+fn free_name(path: &Path) -> Result<()> {
     if let Ok(ours) = Checkpoint::open(path) {
         ours.remove()?;
     }
@@ -233,8 +234,8 @@ mod tests {
     #[test]
     fn an_older_file_that_was_moved_in_outlives_rotation() {
         let folder = tempfile::tempdir().unwrap();
-        let (mine, place) =
-            (folder.path().join("mine"), write(folder.path(), 1, true).path.join("weights"));
+        let mine = folder.path().join("mine");
+        let place = write(folder.path(), 1, true).path.join("weights");
         fs::write(&mine, "mine").unwrap();
         fs::File::open(&mine).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
         fs::rename(mine, &place).unwrap();

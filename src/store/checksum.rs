@@ -1,6 +1,6 @@
 //! Tells a tensor file that we wrote from a damaged copy of it, wherever it has been moved.
 //!
-//! The header holds a note with two hashes: of the header around the note, and of the values.
+//! The header holds a note with two hashes: one of the rest of the header, one of the values.
 
 use std::fs::File;
 use std::io::Read;
@@ -23,15 +23,15 @@ pub(super) const NOTE: &str = "blake3";
 pub(super) const NOTE_LENGTH: usize = 4 * blake3::OUT_LEN;
 const ZEROS_OF_DAMAGE: usize = 64;
 
-/// The note's place in a header.
+/// The byte range of the checksum in a header.
 fn place(header: &[u8]) -> Option<std::ops::Range<usize>> {
     let key = format!("\"{NOTE}\":\"");
     let start = header.windows(key.len()).position(|at| at == key.as_bytes())? + key.len();
     Some(start..start + NOTE_LENGTH).filter(|place| place.end <= header.len())
 }
 
-/// Fills in the note of a header that has room for it.
-pub(super) fn seal(header: &mut [u8], values: blake3::Hash) {
+/// Writes the checksum into the space that the header reserves for it.
+pub(super) fn write_checksum(header: &mut [u8], values: blake3::Hash) {
     let Some(place) = place(header) else { return };
     let around = blake3::hash(&[&header[..place.start], &header[place.end..]].concat());
     header[place].copy_from_slice(format!("{around}{values}").as_bytes());
@@ -68,9 +68,9 @@ fn has_its_checksum(path: &Path) -> Result<bool> {
     let (file, header) = read_header(path)?;
     let Some(place) = place(&header) else { return Ok(true) };
     let mut expected = header.clone();
-    seal(&mut expected, blake3::Hasher::new().update_reader(file)?.finalize());
+    write_checksum(&mut expected, blake3::Hasher::new().update_reader(file)?.finalize());
     let of_header = place.start..place.start + NOTE_LENGTH / 2;
-    // With another header, some program has saved the file anew and carried the note along.
+    // If the header differs, another program saved the file again and copied the note.
     Ok(header == expected || header[of_header.clone()] != expected[of_header])
 }
 
@@ -111,7 +111,7 @@ fn is_intact_without_note(path: &Path, file: &TensorFiles) -> Result<bool> {
     }
 }
 
-/// Whether an adapter has so many zeros in a row. `A` starts at random, and `B` leaves zero as a whole.
+/// Whether an adapter has `count` zeros in a row. `A` starts random, and `B` is all zero or not.
 fn has_zeros(file: &TensorFiles, count: usize) -> Result<bool> {
     let is_b = |name: &str| name.ends_with(".lora_B.weight");
     for name in file.names().filter(|name| name.ends_with(".lora_A.weight") || is_b(name)) {
@@ -124,7 +124,7 @@ fn has_zeros(file: &TensorFiles, count: usize) -> Result<bool> {
     Ok(false)
 }
 
-/// The same for every shard of a model, and for the template that we saved with a model or adapter.
+/// Verifies every shard of a model, and the template that was saved with a model or adapter.
 pub fn verify_model(folder: &Path) -> Result<()> {
     ensure!(
         !(folder.join(TEMPLATE_RECORD).exists() && is_cut(folder, CHAT_TEMPLATE.as_ref())),

@@ -37,7 +37,6 @@ pub fn sync(path: &Path) -> Result<()> {
     synced.with_context(|| format!("cannot sync {}", path.display()))
 }
 
-/// Removes a file if it is there.
 pub fn remove(path: &Path) -> Result<()> {
     match fs::remove_file(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
@@ -56,7 +55,7 @@ pub fn file_names(folder: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// Has its name only once `finish` has made it complete and durable.
+/// A file that gets its final name only once `finish` has synced it.
 pub struct PendingFile {
     path: PathBuf,
     file: BufWriter<tempfile::NamedTempFile>,
@@ -75,7 +74,6 @@ impl PendingFile {
         self.file.write_all(bytes).with_context(|| format!("cannot write {}", self.path.display()))
     }
 
-    /// Replaces bytes that were written before.
     pub fn rewrite(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
         let written = self
             .file
@@ -97,7 +95,6 @@ impl PendingFile {
     }
 }
 
-/// Writes a whole file durably.
 pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     let mut file = PendingFile::create(path)?;
     file.write(bytes)?;
@@ -108,7 +105,6 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     write(path, &pretty(value)?)
 }
 
-/// JSON as our files hold it.
 pub fn pretty(value: &impl Serialize) -> Result<Vec<u8>> {
     Ok((serde_json::to_string_pretty(value)? + "\n").into_bytes())
 }

@@ -18,7 +18,6 @@ use crate::model::{
 const PROBE_TOKENS: u32 = 32;
 
 pub struct Merge {
-    /// Of the merged model.
     architecture: Architecture,
     lora: Lora,
     storage: Storage,
@@ -61,7 +60,8 @@ impl Merge {
         let token_rows = token_rows.collect::<Result<_>>()?;
         architecture.tied =
             lora.tokens.are_shared(&architecture) && !tables.iter().any(|table| lora.saves(table));
-        let (storage, base_folder) = (spec.storage, folder.to_owned());
+        let storage = spec.storage;
+        let base_folder = folder.to_owned();
         Ok(Self { architecture, lora, storage, adapter, token_rows, base, base_folder })
     }
 
@@ -69,7 +69,7 @@ impl Merge {
         &self.architecture
     }
 
-    /// The form of the base that the adapter is added to.
+    /// How the base weights are stored when the adapter is added to them.
     pub fn storage(&self) -> Storage {
         self.storage
     }
@@ -104,7 +104,7 @@ impl Merge {
     /// Runs both the model that was written to `folder` and the base with the adapter beside it.
     pub fn verify(&self, device: &mut Device, folder: &Path) -> Result<Difference> {
         let architecture = Architecture::read(folder)?;
-        let written = Written(BaseWeights::open(folder, &architecture)?);
+        let written = MergedWeights(BaseWeights::open(folder, &architecture)?);
         let vocabulary = self.architecture.vocabulary as u32;
         let ids: Vec<u32> = (1..=PROBE_TOKENS).map(|index| mix(index) % vocabulary).collect();
         let expected = layerwise::logits(device, &self.architecture, self, &ids)?;
@@ -148,7 +148,9 @@ impl Merge {
         tensor: &BaseTensor,
     ) -> Result<()> {
         const ROWS: usize = 256;
-        let (rank, scale, host) = (self.lora.rank, self.lora.scale(), &candle_core::Device::Cpu);
+        let rank = self.lora.rank;
+        let scale = self.lora.scale();
+        let host = &candle_core::Device::Cpu;
         let a = Tensor::from_slice(a, (rank, tensor.cols), host)?;
         for (weight, b) in weight.chunks_mut(ROWS * tensor.cols).zip(b.chunks(ROWS * rank)) {
             let product = Tensor::from_slice(b, (b.len() / rank, rank), host)?.matmul(&a)?;
@@ -188,9 +190,9 @@ impl Tensors for Merge {
     }
 }
 
-struct Written(BaseWeights);
+struct MergedWeights(BaseWeights);
 
-impl Tensors for Written {
+impl Tensors for MergedWeights {
     fn trained(&self) -> Trained {
         Trained::Nothing
     }

@@ -15,8 +15,8 @@ use crate::model::read_json;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Written {
-    /// The hashes that it may have. A new one is noted before the file is replaced, so after a crash
-    /// either is ours.
+    /// Its possible hashes. The new hash is recorded before the file is replaced, so after a crash
+    /// both versions count as ours.
     Blake3(Vec<String>),
     /// Ours whatever it holds: a log that was still growing, or a report of the first release.
     Unchecked,
@@ -30,7 +30,7 @@ pub enum Owner {
     Another,
 }
 
-/// We write no links, and whatever cannot be read cannot be shown to be ours.
+/// A link or an unreadable file is never ours.
 pub fn owner(path: &Path, written: Option<&Written>) -> Owner {
     let Ok(found) = path.symlink_metadata() else { return Owner::Nobody };
     match written {
@@ -48,7 +48,7 @@ pub fn is_free_for_folder(path: &Path) -> bool {
 }
 
 impl Written {
-    /// The note for a path that is about to get the contents with this hash.
+    /// The record for a path that is about to be replaced by contents with this hash.
     pub(super) fn next(path: &Path, hash_to_come: String) -> Self {
         Self::Blake3(hash(path).into_iter().chain([hash_to_come]).collect())
     }
@@ -61,7 +61,7 @@ pub fn hash(path: &Path) -> Result<String> {
     Ok(hasher.finalize().to_string())
 }
 
-/// Frees a name by giving what has it the ending `.old1`, or the next that is free.
+/// Frees a name by renaming its file to end in `.old1`, or the next free number.
 pub fn set_aside(path: &Path) -> Result<Option<PathBuf>> {
     let exists = |path: &Path| path.symlink_metadata().is_ok();
     let mut asides = (1..).map(|number| path.with_added_extension(format!("old{number}")));
@@ -89,7 +89,8 @@ pub fn write_alone(
     sync(&draft)?;
 
     let key = blake3::hash(path.as_os_str().as_encoded_bytes());
-    let (note, new) = (notes.map(|folder| folder.join(format!("{key}.json"))), hash(&draft)?);
+    let note = notes.map(|folder| folder.join(format!("{key}.json")));
+    let new = hash(&draft)?;
     let earlier = note.as_ref().and_then(|note| read_json(note).ok());
     let known = [earlier, Some(Written::Blake3(vec![new.clone()]))];
     ensure!(
@@ -97,7 +98,7 @@ pub fn write_alone(
         "it exists, and is not as trainer wrote it; remove it, or name another file"
     );
     if let Some((folder, note)) = notes.zip(note) {
-        // Without the note a later command only refuses more.
+        // If the record cannot be saved, a later command only refuses to overwrite the file.
         fs::create_dir_all(folder).ok();
         write_json(&note, &Written::next(&path, new)).ok();
     }

@@ -32,7 +32,7 @@ pub fn write_trained(folder: &Path, base: &Path, device: &mut Device, model: &Mo
     BaseWeights::open(folder, &Architecture::read(folder)?).map(drop)
 }
 
-/// The memory plan has no room for a whole tensor on the host.
+/// Small pieces, because the memory plan leaves no host memory for a whole tensor.
 fn small_pieces(tensor: &BaseTensor) -> Vec<Range<usize>> {
     let step = PIECE.div_ceil(tensor.cols);
     (0..tensor.rows).step_by(step).map(|start| start..tensor.rows.min(start + step)).collect()
@@ -92,7 +92,7 @@ pub fn add_stop_tokens(folder: &Path, stop_tokens: &[u32]) -> Result<()> {
         }
     }
     config.insert("eos_token_id".into(), ids.into());
-    // With this mark transformers would prefer the ids in config.json.
+    // With this key set, transformers would prefer the ids in config.json.
     config.shift_remove("_from_model_config");
     write_json(&path, &config)
 }
@@ -151,7 +151,8 @@ fn config(base: &Path, architecture: &Architecture, dtype: DType) -> Result<Map<
     let dtype = json!(match dtype {
         DType::Bf16 => "bfloat16",
         DType::F16 => "float16",
-        _ => "float32",
+        DType::F32 => "float32",
+        DType::U32 | DType::U8 => anyhow::bail!("a model cannot be saved as {dtype:?}"),
     });
     let vocabulary = json!(architecture.vocabulary);
     for (key, value) in
@@ -171,9 +172,10 @@ mod tests {
     #[test]
     fn a_model_beyond_the_shard_size_is_split_and_indexed() -> Result<()> {
         let base = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/models/qwen2");
-        let (architecture, folder) = (Architecture::read(&base)?, tempfile::tempdir()?);
-        let (tensors, original) =
-            (architecture.tensors(), BaseWeights::open(&base, &architecture)?);
+        let architecture = Architecture::read(&base)?;
+        let folder = tempfile::tempdir()?;
+        let tensors = architecture.tensors();
+        let original = BaseWeights::open(&base, &architecture)?;
         let limit = 100_000;
         write_shards(folder.path(), &tensors, DType::Bf16, limit, small_pieces, |tensor, rows| {
             original.stored(tensor)?.rows(rows)

@@ -19,7 +19,6 @@ pub struct TensorWriter {
     header: Vec<u8>,
     values: blake3::Hasher,
     dtype: DType,
-    /// The elements that are still to come.
     left: usize,
 }
 
@@ -86,7 +85,7 @@ impl TensorWriter {
 
     pub fn finish(mut self) -> Result<()> {
         ensure!(self.left == 0, "{} values were never written", self.left);
-        checksum::seal(&mut self.header, self.values.finalize());
+        checksum::write_checksum(&mut self.header, self.values.finalize());
         self.file.rewrite(size_of::<u64>() as u64, &self.header)?;
         self.file.finish()
     }

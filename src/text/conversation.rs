@@ -6,7 +6,6 @@ use serde_json::{Map, Value, json};
 
 use super::compact_json;
 
-/// Who a message is from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     System,
@@ -67,7 +66,6 @@ impl Message {
         Some(calls)
     }
 
-    /// A `Role::FunctionCall` that makes `calls`.
     pub fn calling(calls: Vec<Call>) -> Self {
         let written = |call: &Call| json!({ "name": call.name, "arguments": call.arguments });
         let content = match calls.as_slice() {

@@ -7,7 +7,6 @@ use std::ops::Range;
 pub enum Kind {
     /// The template's own tokens, which the model is given.
     Frame,
-    /// The text of a system message.
     System,
     /// The text of a user's message or of a tool's result.
     Prompt,
@@ -19,7 +18,9 @@ pub enum Kind {
     Call,
     /// The one token that ends an answer; ChatGLM2 has none between rounds. Its label is its id,
     /// except in Baichuan2's template.
-    Stop { label: u32 },
+    Stop {
+        label: u32,
+    },
 }
 
 impl Kind {
@@ -51,7 +52,7 @@ pub struct Encoded {
 }
 
 impl Encoded {
-    /// Gives the first token that no piece covers yet its part.
+    /// Assigns a kind and a turn to the first token that no piece covers yet.
     pub(super) fn assign(&mut self, kind: Kind, turn: usize) {
         let start = self.pieces.last().map_or(0, |piece| piece.tokens.end);
         match self.pieces.last_mut() {

@@ -23,20 +23,20 @@ use crate::text::{Defaults, Template, Tokenizer};
 use crate::train::fetch::{falls_back, fetch_weights, open_adapter};
 use crate::train::hardware::Hardware;
 
-/// Without `--context`: the most, and the least that it is halved to where memory is short.
+/// The default context length, and the shortest that it is halved to when memory is short.
 const CONTEXTS: [usize; 2] = [4096, 256];
 
-/// A model that is ready to answer.
-pub struct Speaker {
+pub struct ChatModel {
     pub device: Device,
     pub model: Model,
     pub generator: Generator,
     pub template: Template,
 }
 
-impl Speaker {
+impl ChatModel {
     pub fn load(matches: &ArgMatches) -> Result<Self> {
-        let (named, bare) = (text(matches, "adapter"), matches.get_flag("no-adapter"));
+        let named = text(matches, "adapter");
+        let bare = matches.get_flag("no-adapter");
         let is_model = |name: &&str| {
             let has = |file| Path::new(name).join(file).exists();
             has("config.json") && !has(ADAPTER_CONFIG)
@@ -100,7 +100,7 @@ impl Speaker {
     }
 }
 
-/// A flag whose values are spelled as in the arguments.
+/// Parses a flag whose values are spelled as in an arguments file.
 fn choice<T: DeserializeOwned>(matches: &ArgMatches, name: &str) -> Option<T> {
     serde_json::from_value(text(matches, name)?.into()).ok()
 }

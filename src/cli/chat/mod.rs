@@ -16,7 +16,7 @@ use super::{Outcome, Phase, base};
 use crate::model::generation::{Ending, Request, Sampler};
 use crate::terminal::inert;
 use crate::text::{Conversation, Message, Role};
-use load::Speaker;
+use load::ChatModel;
 
 const CLEAR: &str = "/clear";
 
@@ -77,7 +77,7 @@ pub fn run(matches: &ArgMatches) -> Outcome {
     let mut chat = Chat::new(matches).preparing()?;
     let outcome = match matches.get_one::<String>("prompt") {
         Some(message) => {
-            let prompt = chat.hear(message).preparing()?;
+            let prompt = chat.prompt_for(message).preparing()?;
             chat.answer(&prompt).running()
         }
         None => chat.converse(),
@@ -95,10 +95,9 @@ fn defaulted<T: Copy + Send + Sync + 'static>(matches: &ArgMatches, name: &str) 
 }
 
 struct Chat {
-    speaker: Speaker,
+    loaded: ChatModel,
     sampler: Sampler,
     most_tokens: usize,
-    /// The questions and answers so far, in turn.
     history: Vec<Message>,
     interrupted: Arc<AtomicBool>,
 }
@@ -107,7 +106,7 @@ impl Chat {
     fn new(matches: &ArgMatches) -> Result<Self> {
         let [temperature, top_p] = ["temperature", "top-p"].map(|name| defaulted(matches, name));
         Ok(Self {
-            speaker: Speaker::load(matches)?,
+            loaded: ChatModel::load(matches)?,
             sampler: Sampler::new(temperature, top_p, defaulted(matches, "seed")),
             most_tokens: defaulted::<u32>(matches, "max-new-tokens") as usize,
             history: Vec::new(),
@@ -115,10 +114,10 @@ impl Chat {
         })
     }
 
-    /// Answers each line of standard input.
     fn converse(&mut self) -> Outcome {
-        let (attended, waiting) = (io::stdin().is_terminal(), Arc::new(AtomicBool::new(true)));
-        if attended {
+        let interactive = io::stdin().is_terminal();
+        let waiting = Arc::new(AtomicBool::new(true));
+        if interactive {
             signal_hook::flag::register_conditional_default(SIGINT, waiting.clone()).running()?;
             signal_hook::flag::register(SIGINT, self.interrupted.clone()).running()?;
             eprintln!("Ctrl-C cuts an answer short, {CLEAR} starts again, and Ctrl-D ends.");
@@ -126,7 +125,7 @@ impl Chat {
         let mut lines = io::stdin().lines();
         loop {
             waiting.store(true, Ordering::Relaxed);
-            if attended {
+            if interactive {
                 write!(io::stderr(), "\n> ").running()?;
             }
             let Some(line) = lines.next() else { return Ok(()) };
@@ -135,23 +134,23 @@ impl Chat {
             match line.trim_start_matches('\u{feff}').trim() {
                 "" => {}
                 CLEAR => self.history.clear(),
-                message => match self.hear(message) {
-                    Err(error) if attended => eprintln!("{error:#}"),
+                message => match self.prompt_for(message) {
+                    Err(error) if interactive => eprintln!("{error:#}"),
                     prompt => self.answer(&prompt.preparing()?).running()?,
                 },
             }
         }
     }
 
-    /// Adds a message, and returns the tokens to answer. The oldest turns make room for the answer.
-    fn hear(&mut self, message: &str) -> Result<Vec<u32>> {
-        let Speaker { template, generator, .. } = &self.speaker;
+    /// Appends a user message and returns the prompt, dropping old turns until the answer fits.
+    fn prompt_for(&mut self, message: &str) -> Result<Vec<u32>> {
+        let ChatModel { template, generator, .. } = &self.loaded;
         let context = generator.capacity().longest_sequence;
-        let room = context - self.most_tokens.min(context / 2);
+        let budget = context - self.most_tokens.min(context / 2);
         let mut kept = [&self.history[..], &[Message::new(Role::User, message)]].concat();
         let prompt = loop {
             let prompt = template.encode_prompt(&Conversation::from(kept.clone()))?;
-            if prompt.len() <= room || kept.len() == 1 {
+            if prompt.len() <= budget || kept.len() == 1 {
                 break prompt;
             }
             kept.drain(..2);
@@ -171,7 +170,7 @@ impl Chat {
 
     /// Prints the answer as it is written.
     fn answer(&mut self, prompt: &[u32]) -> Result<()> {
-        let Speaker { device, model, generator, template } = &mut self.speaker;
+        let ChatModel { device, model, generator, template } = &mut self.loaded;
         let request = Request {
             prompt,
             stops: template.stop_tokens(),

@@ -38,7 +38,8 @@ pub fn run(matches: &ArgMatches) -> Outcome {
         };
     }
     let mut suites = COMPUTE_TYPES.map(Suite::full);
-    let (mut faults, mut timings) = (Vec::new(), Vec::new());
+    let mut faults = Vec::new();
+    let mut timings = Vec::new();
     if chosen != "cuda" {
         let mut device = open_cpu().preparing()?;
         let dtype = Isa::best().preparing()?.fastest_dtype();
@@ -70,21 +71,22 @@ pub fn run(matches: &ArgMatches) -> Outcome {
         return Err(anyhow!(faults.join("\n"))).running();
     }
     println!("Every test passed. To paste into a report:\n");
-    let (version, system) = (env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
-    println!("trainer {version} on {system}\n{}", timings.join("\n"));
+    let version = env!("CARGO_PKG_VERSION");
+    println!("trainer {version} on {}\n{}", std::env::consts::ARCH, timings.join("\n"));
     Ok(())
 }
 
-/// A device that is too full to be timed is still sound.
+/// Failing to time a device, as when its memory is full, is not a fault.
 fn time(device: &mut Device, dtype: DType, details: &str) -> String {
     let lines =
         timing::measure(device, dtype).unwrap_or_else(|why| vec![format!("not timed: {why:#}")]);
     format!("{} in {}{details}\n  {}", device.name(), dtype.name(), lines.join("\n  "))
 }
 
-/// The driver's own version is in the name of its file.
+/// The driver's version is read from the name of its library file.
 fn versions(gpu: &Gpu) -> String {
-    let ((major, minor), driver) = (gpu.capability, &gpu.driver);
+    let (major, minor) = gpu.capability;
+    let driver = &gpu.driver;
     let file = driver.path.canonicalize().unwrap_or_else(|_| driver.path.clone());
     format!(
         ", capability {major}.{minor}, {}\n  CUDA {} ({}), cuBLASLt {}",

@@ -1,4 +1,4 @@
-//! A few seconds of the operations that a step's time goes to.
+//! Times the operations that dominate a training step, in a few seconds.
 
 use std::time::Instant;
 
@@ -14,19 +14,20 @@ const SCALES: [usize; 7] = [1, 2, 4, 8, 16, 32, 64];
 const SUSTAINED_SECONDS: f64 = 0.2;
 
 /// Takes a name, the work of one run, and the operation.
-type Meter<'a> = &'a mut dyn FnMut(&mut Device, String, Workload, Op<'_>) -> Result<()>;
-type Trial = fn(&mut Device, DType, usize, Meter<'_>) -> Result<()>;
+type Timer<'a> = &'a mut dyn FnMut(&mut Device, String, Workload, Op<'_>) -> Result<()>;
+type Benchmark = fn(&mut Device, DType, usize, Timer<'_>) -> Result<()>;
 
-/// One line for each rate.
 pub fn measure(device: &mut Device, dtype: DType) -> Result<Vec<String>> {
-    let (limits, mut lines) = (device.limits(dtype), Vec::new());
-    for trial in [product, attention, copy] as [Trial; 3] {
+    let limits = device.limits(dtype);
+    let mut lines = Vec::new();
+    for benchmark in [product, attention, copy] as [Benchmark; 3] {
         for scale in SCALES {
-            let (known, mut last) = (lines.len(), scale == SCALES[SCALES.len() - 1]);
-            trial(device, dtype, scale, &mut |device, name, work, op| {
+            let known = lines.len();
+            let mut last = scale == SCALES[SCALES.len() - 1];
+            benchmark(device, dtype, scale, &mut |device, name, work, op| {
                 // The first run also loads and tunes.
                 let once = seconds(device, op, 1)?.min(seconds(device, op, 1)?);
-                // A trial's first operation decides for the others.
+                // The first operation of a benchmark decides whether the size grows further.
                 last |= lines.len() == known && once > SHORT_SECONDS;
                 let runs = if last { (SUSTAINED_SECONDS / once) as usize } else { 0 };
                 let each = if runs > 1 { seconds(device, op, runs)? } else { once };
@@ -64,18 +65,19 @@ fn noise(device: &mut Device, rows: usize, cols: usize, dtype: DType) -> Result<
     Ok(all.reshape(rows, cols))
 }
 
-fn product(device: &mut Device, dtype: DType, scale: usize, meter: Meter<'_>) -> Result<()> {
+fn product(device: &mut Device, dtype: DType, scale: usize, timer: Timer<'_>) -> Result<()> {
     let side = 64 * scale;
     let [x, weight, y] = [(); 3].map(|()| noise(device, side, side, dtype));
     let weight = Weight::Dense(Parameter::frozen(weight?));
     let parts = [Projection { weight, bias: None, adapter: None }];
     let op = Op::Linear { linear: Linear::bare(x?, &parts), y: Some(y?), residual: None };
     let name = format!("product, {side} x {side} x {side}");
-    meter(device, name, Workload::Flops(2.0 * (side as f64).powi(3)), op)
+    timer(device, name, Workload::Flops(2.0 * (side as f64).powi(3)), op)
 }
 
-fn attention(device: &mut Device, dtype: DType, scale: usize, meter: Meter<'_>) -> Result<()> {
-    let (length, heads) = (32 * scale, scale.div_ceil(2));
+fn attention(device: &mut Device, dtype: DType, scale: usize, timer: Timer<'_>) -> Result<()> {
+    let length = 32 * scale;
+    let heads = scale.div_ceil(2);
     let layout = HeadLayout { heads, kv_heads: heads, size: 128, interleaved: false };
     let mut spans = Spans::allocate(device, 2)?;
     spans.set(device, &[(length, 0); 2])?;
@@ -85,17 +87,18 @@ fn attention(device: &mut Device, dtype: DType, scale: usize, meter: Meter<'_>) 
     let log_sums = new(heads, DType::F32)?;
     let attention =
         Attention { qkv, layout, spans: &spans, window: None, slopes: None, out, log_sums };
-    let (shape, flops) = (format!("2 x {length} x {heads} x {}", layout.size), attention.flops());
+    let shape = format!("2 x {length} x {heads} x {}", layout.size);
+    let flops = attention.flops();
     let forward = Op::Attention { attention, cached: 0 };
-    meter(device, format!("attention, {shape}"), Workload::Flops(flops), forward)?;
+    timer(device, format!("attention, {shape}"), Workload::Flops(flops), forward)?;
     let backward = Op::AttentionBackward { attention, d_out, d_qkv };
-    meter(device, format!("attention backward, {shape}"), Workload::Flops(2.0 * flops), backward)
+    timer(device, format!("attention backward, {shape}"), Workload::Flops(2.0 * flops), backward)
 }
 
-fn copy(device: &mut Device, _: DType, scale: usize, meter: Meter<'_>) -> Result<()> {
+fn copy(device: &mut Device, _: DType, scale: usize, timer: Timer<'_>) -> Result<()> {
     let [x, y] = [(); 2].map(|()| noise(device, 64 * scale, 256 * scale, DType::F32));
     let (x, y) = (x?, y?);
     let bytes = x.byte_range().len();
     let name = format!("copy, {}", bytesize::ByteSize(bytes as u64));
-    meter(device, name, Workload::Bytes(2.0 * bytes as f64), Op::Convert { x, y })
+    timer(device, name, Workload::Bytes(2.0 * bytes as f64), Op::Convert { x, y })
 }

@@ -1,4 +1,4 @@
-//! What to say of a record that does not suit the task.
+//! Error messages for records that do not suit the task.
 
 use anyhow::{Error, anyhow};
 
@@ -11,7 +11,7 @@ const METADATA: &str = "id uid idx index __index_level_0__ url title source meta
                         date language lang license length num_tokens token_count dump file_path";
 
 impl Recogniser<'_> {
-    /// How fields of other names are named.
+    /// Advice on how to name a field that has an unusual name.
     fn naming(&self, prompt: Option<&str>, response: Option<&str>) -> String {
         let keys = match self.layout.is_listed {
             true => ["\"prompt\"", "\"response\""],
@@ -23,7 +23,7 @@ impl Recogniser<'_> {
         format!("set {}{place}", Vec::from_iter(settings).join(" and "))
     }
 
-    /// How to say that a field which looks like a label or a weight is neither.
+    /// Advice on how to declare that a field is not a label or a weight.
     pub(super) fn overruling(&self, record: Field, shape: Shape) -> String {
         match record.present(&self.layout.response).filter(|_| shape == Shape::Instruction) {
             Some(answer) => self.naming(None, Some(&format!("\"{answer}\""))),
@@ -32,14 +32,14 @@ impl Recogniser<'_> {
     }
 
     pub(super) fn no_prompt(&self, record: Field) -> Error {
-        let cure = self.naming(Some("the field of the prompt"), None);
-        anyhow!("{}; {cure}", record.missing(&self.layout.prompt))
+        let advice = self.naming(Some("the field of the prompt"), None);
+        anyhow!("{}; {advice}", record.missing(&self.layout.prompt))
     }
 
     pub(super) fn unsure_answer(&self, field: Field) -> Error {
-        let cure = self.naming(None, Some(&format!("\"{field}\"")));
+        let advice = self.naming(None, Some(&format!("\"{field}\"")));
         field.error(format_args!(
-            "it may answer the last message or describe them all; to train it, {cure}; otherwise \
+            "it may answer the last message or describe them all; to train it, {advice}; otherwise \
              remove it"
         ))
     }
@@ -58,15 +58,15 @@ impl Recogniser<'_> {
         };
         let problem = format!("the record is {what}, but the task is {now}, which needs {needs}");
         if shape == Shape::Document
-            && let Some(cure) = self.labelled(record)
+            && let Some(advice) = self.labelled(record)
         {
-            return anyhow!("{problem}; {}; {cure}", record.listing());
+            return anyhow!("{problem}; {}; {advice}", record.listing());
         }
         let stage = if task == "pretrain" { "pt" } else { task };
         anyhow!("{problem}; set `task_type` to {task} (or `stage` to {stage})")
     }
 
-    /// The cure for a text with another field beside it, which pre-training would throw away.
+    /// Advice for a text with another field beside it, which pre-training would discard.
     fn labelled(&self, record: Field) -> Option<String> {
         let text = record.filled(&self.layout.text)?.to_string();
         let is_other = |name: &&String| **name != text && !is_among(name, METADATA);
@@ -85,7 +85,7 @@ impl Recogniser<'_> {
     pub(super) fn unrecognised(&self, record: Field) -> Error {
         let layout = self.layout;
         let answer = Some("the field of the answer");
-        let (missing, cure) = match self.objective {
+        let (missing, advice) = match self.objective {
             Objective::Dpo { .. } => {
                 (&layout.chosen, "a pair needs \"chosen\" and \"rejected\"".into())
             }
@@ -98,6 +98,6 @@ impl Recogniser<'_> {
                 (&layout.prompt, format!("give the record \"messages\", or {naming}"))
             }
         };
-        anyhow!("{}; {cure}", record.missing(missing))
+        anyhow!("{}; {advice}", record.missing(missing))
     }
 }

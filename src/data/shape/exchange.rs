@@ -8,7 +8,6 @@ use super::{Recogniser, Record, Shape, Skip, messages, reasoning};
 use crate::text::Role;
 
 impl Recogniser<'_> {
-    /// A record for supervised training.
     pub(super) fn conversation(&self, record: Field, shape: Shape) -> Result<Record> {
         let (before, answer) = match shape {
             Shape::Messages => self.listed(record)?,
@@ -32,7 +31,7 @@ impl Recogniser<'_> {
         Ok(self.dialogue(record, turns)?.map_or_else(Record::Skipped, Record::Dialogue))
     }
 
-    /// Messages that await an answer are the prompt of the record's own, if it has one.
+    /// If the messages end without an answer, they are the prompt for the record's answer field.
     fn listed(&self, record: Field) -> Result<(Vec<Turn>, Vec<Turn>)> {
         let mut turns = self.masked_messages(record)?;
         let last =
@@ -67,7 +66,7 @@ impl Recogniser<'_> {
             }
         }
         match field.value.as_str() {
-            // The model is to write a dialogue.
+            // The answer is a dialogue that the model should write out as text.
             Some(text) => Ok((prompt, vec![Turn::new(Role::Assistant, text.into())])),
             None => Err(field.error(
                 "its first message is not the assistant's; if it is JSON for the model to write, \

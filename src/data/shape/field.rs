@@ -1,4 +1,4 @@
-//! A value in a record, which knows its own name for the sake of error messages.
+//! A value in a record, with its path for error messages.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -20,11 +20,11 @@ pub fn is_among(name: &str, words: &str) -> bool {
 pub struct Field<'a> {
     pub value: &'a Value,
     /// The parent, and the step from it; `None` for the record itself.
-    path: Option<(&'a Field<'a>, Step<'a>)>,
+    path: Option<(&'a Field<'a>, PathItem<'a>)>,
 }
 
 #[derive(Clone, Copy)]
-enum Step<'a> {
+enum PathItem<'a> {
     Name(&'a str),
     Index(usize),
 }
@@ -33,9 +33,9 @@ impl fmt::Display for Field<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.path {
             None => Ok(()),
-            Some((parent, Step::Index(index))) => write!(f, "{parent}[{index}]"),
-            Some((parent, Step::Name(name))) if parent.path.is_none() => f.write_str(name),
-            Some((parent, Step::Name(name))) => write!(f, "{parent}.{name}"),
+            Some((parent, PathItem::Index(index))) => write!(f, "{parent}[{index}]"),
+            Some((parent, PathItem::Name(name))) if parent.path.is_none() => f.write_str(name),
+            Some((parent, PathItem::Name(name))) => write!(f, "{parent}.{name}"),
         }
     }
 }
@@ -45,7 +45,7 @@ impl<'a> Field<'a> {
         Self { value, path: None }
     }
 
-    /// The same field, holding what its text was parsed to.
+    /// The same field with another value, such as its text parsed as JSON.
     pub fn holding(self, value: &'a Value) -> Self {
         Self { value, ..self }
     }
@@ -83,7 +83,6 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// Its fields that are not empty.
     pub fn fields(&self) -> impl Iterator<Item = (&'a String, &'a Value)> + use<'a> {
         let fields = self.value.as_object().into_iter().flatten();
         fields.filter(|(_, value)| !Field::record(value).is_empty())
@@ -93,7 +92,7 @@ impl<'a> Field<'a> {
         let fields = self.value.as_object()?;
         let other_case = || fields.iter().find(|(key, _)| key.trim().eq_ignore_ascii_case(name));
         let (key, value) = fields.get_key_value(name).or_else(other_case)?;
-        Some(Field { value, path: Some((self, Step::Name(key))) })
+        Some(Field { value, path: Some((self, PathItem::Name(key))) })
     }
 
     /// The first of `names`, in any case, that is there and not blank.
@@ -101,8 +100,8 @@ impl<'a> Field<'a> {
         names.iter().filter_map(|name| self.named(name.as_ref())).find(|field| !field.is_blank())
     }
 
-    /// The first of `names` that is there. A null gives way to a later name, because tables give
-    /// every record the fields of all.
+    /// The first of `names` that exists. A later name wins over a null, because tables give every
+    /// record every column.
     pub fn present(&self, names: &[impl AsRef<str>]) -> Option<Field<'_>> {
         let found = names.iter().filter_map(|name| self.named(name.as_ref()));
         found.min_by_key(|field| field.value.is_null())
@@ -126,7 +125,7 @@ impl<'a> Field<'a> {
         format!("the fields are {:?}", Vec::from_iter(shown))
     }
 
-    /// Null is empty, and a number or a truth value is its spelling.
+    /// The value as text. Null is empty, and numbers and booleans are spelled out.
     pub fn text(&self) -> Result<String> {
         match self.value {
             Value::String(text) => Ok(text.clone()),
@@ -141,12 +140,11 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// `text`, or a list or an object as compact JSON.
     pub fn text_or_json(&self) -> Result<String> {
         if self.is_nested() { Ok(compact_json(self.value)) } else { self.text() }
     }
 
-    /// `text`, or a list or an object as Python writes JSON, which is how models have met it.
+    /// `text`, or a list or an object as `json.dumps` writes it, which is what models have seen.
     pub fn text_or_python_json(&self) -> Result<String> {
         if self.is_nested() { Ok(python_json(self.value)) } else { self.text() }
     }
@@ -167,8 +165,8 @@ impl<'a> Field<'a> {
         self.value.is_array() || self.value.is_object()
     }
 
-    /// A truth value, as itself, as 0 or 1, or spelled in a table's cell.
-    pub fn truth(&self) -> Option<bool> {
+    /// A boolean, given as itself, as 0 or 1, or as text in a table's cell.
+    pub fn boolean(&self) -> Option<bool> {
         match self.text().ok()?.trim().to_lowercase().as_str() {
             "true" | "1" | "1.0" => Some(true),
             "false" | "0" | "0.0" => Some(false),
@@ -197,7 +195,7 @@ impl<'a> Field<'a> {
         let list = self.structure().ok();
         let items = list.as_deref().and_then(Value::as_array);
         let items = items.ok_or_else(|| self.expected("a JSON list"))?.iter().enumerate();
-        let item = |(index, value)| Field { value, path: Some((self, Step::Index(index))) };
+        let item = |(index, value)| Field { value, path: Some((self, PathItem::Index(index))) };
         items.map(item).map(&mut convert).collect()
     }
 

@@ -5,7 +5,7 @@ use crate::text::Role;
 
 /// For each part of a record, the names that may hold it; the first one present counts.
 #[derive(Clone, Debug)]
-pub struct Layout {
+pub struct Schema {
     pub prompt: Vec<String>,
     /// Alpaca's `input`.
     pub query: Vec<String>,
@@ -26,7 +26,7 @@ pub struct Layout {
     pub is_listed: bool,
 }
 
-impl Default for Layout {
+impl Default for Schema {
     fn default() -> Self {
         let names = |names: &[&str]| names.iter().map(|&name| name.to_owned()).collect();
         let roles = [
@@ -67,7 +67,7 @@ impl Default for Layout {
     }
 }
 
-impl Layout {
+impl Schema {
     pub fn role_of(&self, name: &str) -> Option<Role> {
         let known = self.roles.iter().find(|(known, _)| known.eq_ignore_ascii_case(name.trim()));
         known.map(|&(_, role)| role)
@@ -78,7 +78,7 @@ impl Layout {
         self.response.len() == 1
     }
 
-    /// The layout that `prompt_column` and its kin describe.
+    /// The names that `prompt_column`, `response_column` and `history_column` give.
     pub fn with_columns(columns: &Columns, objective: Objective) -> Self {
         let mut layout = Self { is_listed: false, ..Self::default() };
         if let Some(prompt) = &columns.prompt {

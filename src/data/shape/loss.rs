@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::field::Field;
 
-/// Of OpenAI, LLaMA-Factory, ms-swift, Axolotl and slime.
+/// The flags of OpenAI, LLaMA-Factory, ms-swift, Axolotl and slime. True trains the message.
 const TRAINS: [&str; 9] = [
     "weight",
     "loss_weight",
@@ -17,16 +17,16 @@ const TRAINS: [&str; 9] = [
     "training",
     "trainable",
 ];
-/// torchtune's, which says the opposite.
+/// torchtune's flag. True excludes the message.
 const MASKS: &str = "masked";
-/// Axolotl's, for stretches of a message.
+/// Axolotl's flags for parts of a message.
 const DETAILS: [&str; 2] = ["train_detail", "training_detail"];
 
 pub fn is_flag(name: &str) -> bool {
     TRAINS.contains(&name) || name == MASKS
 }
 
-/// Whether `message` is to be learnt, if it says.
+/// Whether `message` is trained, or `None` if it has no flag.
 pub fn flag(message: Field) -> Result<Option<bool>> {
     if let Some(detail) = message.filled(&DETAILS).filter(|it| it.value != &Value::Array(vec![])) {
         return Err(
@@ -36,8 +36,8 @@ pub fn flag(message: Field) -> Result<Option<bool>> {
     let mut verdict = None;
     for name in TRAINS.into_iter().chain([MASKS]) {
         if let Some(field) = message.filled(&[name]) {
-            let truth = field.truth().ok_or_else(|| field.expected("0, 1, true or false"))?;
-            verdict = Some(verdict.unwrap_or(true) && truth != (name == MASKS));
+            let boolean = field.boolean().ok_or_else(|| field.expected("0, 1, true or false"))?;
+            verdict = Some(verdict.unwrap_or(true) && boolean != (name == MASKS));
         }
     }
     Ok(verdict)

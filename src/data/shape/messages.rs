@@ -4,8 +4,8 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::field::{Field, is_among};
-use super::layout::Layout;
-use super::parts::{self, Step};
+use super::layout::Schema;
+use super::parts::{self, Segment};
 use super::turn::Turn;
 use super::{loss, reasoning, tools};
 use crate::text::{Message, Role, compact_json};
@@ -13,17 +13,17 @@ use crate::text::{Message, Role, compact_json};
 const CALLS: [&str; 3] = ["tool_calls", "function_call", "function_calls"];
 const DEFINITIONS: [&str; 2] = ["tools", "functions"];
 const EXCHANGE: [&str; 3] = ["human", "user", "assistant"];
-/// Bookkeeping, which says nothing of what is to be learnt.
+/// Bookkeeping fields, which do not affect training.
 const HARMLESS: &str = "id index uuid message_id turn_id timestamp created created_at create_time \
                         model language lang finish_reason logprobs usage";
 
-pub fn list(field: Field, layout: &Layout) -> Result<Vec<Turn>> {
+pub fn list(field: Field, layout: &Schema) -> Result<Vec<Turn>> {
     Ok(field.items(|item| entry(item, layout))?.into_iter().flatten().collect())
 }
 
 /// The messages in a prompt or an answer, unless it is text or the JSON that a model is to write.
 /// They may be JSON in a text, as in a CSV cell.
-pub fn held(field: Field, layout: &Layout) -> Result<Option<Vec<Turn>>> {
+pub fn held(field: Field, layout: &Schema) -> Result<Option<Vec<Turn>>> {
     let value = field.nested();
     let parsed = field.holding(&value);
     let is_message = |value: &Value| {
@@ -47,7 +47,7 @@ pub fn held(field: Field, layout: &Layout) -> Result<Option<Vec<Turn>>> {
 }
 
 /// Whether `text` is messages as pandas writes them into a cell.
-fn is_python(text: &str, layout: &Layout) -> bool {
+fn is_python(text: &str, layout: &Schema) -> bool {
     let has_role = |key: &String| {
         let after = text.split_once(&format!("'{key}': '")).map(|(_, after)| after);
         after.and_then(|after| layout.role_of(after.split_once('\'')?.0)).is_some()
@@ -57,7 +57,7 @@ fn is_python(text: &str, layout: &Layout) -> bool {
 }
 
 /// One item of a list, which may stand for several messages.
-pub fn entry(item: Field, layout: &Layout) -> Result<Vec<Turn>> {
+pub fn entry(item: Field, layout: &Schema) -> Result<Vec<Turn>> {
     let (mut turns, mut used) = match item.present(&EXCHANGE[..2]) {
         Some(question) if item.present(&layout.role).is_none() => {
             let answer = item.required(&EXCHANGE[2..])?.text_or_python_json()?;
@@ -70,10 +70,10 @@ pub fn entry(item: Field, layout: &Layout) -> Result<Vec<Turn>> {
         turns[0].tools.extend(tools::definitions(definitions)?);
     }
     let speaker = turns.iter().position(|turn| turn.message.role.is_answer());
-    // Only answers are trained, so a flag that asks for more is among the fields without effect.
+    // Only answers are trained, so a true flag on another message is reported as unused.
     let flag = if speaker.is_some() { loss::flag(item)? } else { None };
     let heeds_flag = speaker.is_some() || loss::flag(item).is_ok_and(|flag| flag != Some(true));
-    turns.iter_mut().for_each(|turn| turn.weigh(flag != Some(false)));
+    turns.iter_mut().for_each(|turn| turn.set_loss(flag != Some(false)));
     if let Some(speaker) = speaker {
         used.extend(reasoning::NAMES);
         for (field, text) in reasoning::fields(&item)? {
@@ -94,8 +94,8 @@ pub fn entry(item: Field, layout: &Layout) -> Result<Vec<Turn>> {
     Ok(turns)
 }
 
-/// At least one turn, and the further fields that were read for them.
-fn turns(item: Field, layout: &Layout) -> Result<(Vec<Turn>, Vec<&'static str>)> {
+/// Returns at least one turn, and the names of the extra fields that were used.
+fn turns(item: Field, layout: &Schema) -> Result<(Vec<Turn>, Vec<&'static str>)> {
     let role = role(item.required(&layout.role)?, layout)?;
     let calls = item.filled(&CALLS).filter(|_| role.is_answer());
     let calls = calls.map(tools::calls).transpose()?.unwrap_or_default();
@@ -103,7 +103,8 @@ fn turns(item: Field, layout: &Layout) -> Result<(Vec<Turn>, Vec<&'static str>)>
     match (role, item.filled(&["observation"])) {
         // Firefly keeps a call and its result in one message.
         (Role::Observation, Some(result)) => {
-            let (name, arguments) = (item.required(&["name"])?, item.required(&["parameters"])?);
+            let name = item.required(&["name"])?;
+            let arguments = item.required(&["parameters"])?;
             let call = json!({ "name": name.text()?, "arguments": arguments.value });
             let turns = [
                 Turn::new(Role::FunctionCall, compact_json(&call)),
@@ -129,13 +130,14 @@ fn turns(item: Field, layout: &Layout) -> Result<(Vec<Turn>, Vec<&'static str>)>
             let content = content.filter(|it| calls.is_empty() || it.value != &json!([]));
             let mut content =
                 content.map(|it| parts::read(it, role)).transpose()?.unwrap_or_default();
-            let is_answers = |step: &Step| step.reasoning.is_some() || !step.calls.is_empty();
-            if !role.is_answer() && content.steps.iter().any(is_answers) {
+            let is_answers =
+                |segment: &Segment| segment.reasoning.is_some() || !segment.calls.is_empty();
+            if !role.is_answer() && content.segments.iter().any(is_answers) {
                 return Err(item.error("only an assistant's message can hold reasoning or a call"));
             }
             content.add_calls(calls);
-            let steps = content.steps.into_iter();
-            let mut turns = Vec::from_iter(steps.flat_map(|step| spoken(role, step)));
+            let segments = content.segments.into_iter();
+            let mut turns = Vec::from_iter(segments.flat_map(|segment| turns_of(role, segment)));
             (turns[0].tools, turns[0].message.fields) = (content.tools, content.fields);
             Ok((turns, if role.is_answer() { CALLS.into() } else { Vec::new() }))
         }
@@ -143,8 +145,8 @@ fn turns(item: Field, layout: &Layout) -> Result<(Vec<Turn>, Vec<&'static str>)>
 }
 
 /// At least one turn. Anthropic's results come as parts of the user's message.
-fn spoken(role: Role, step: Step) -> impl Iterator<Item = Turn> {
-    let Step { text, reasoning, calls, results } = step;
+fn turns_of(role: Role, segment: Segment) -> impl Iterator<Item = Turn> {
+    let Segment { text, reasoning, calls, results } = segment;
     let is_silent = text.trim().is_empty();
     let message = match calls.is_empty() {
         true if is_silent && !results.is_empty() && reasoning.is_none() => None,
@@ -156,7 +158,7 @@ fn spoken(role: Role, step: Step) -> impl Iterator<Item = Turn> {
 }
 
 /// `[[question, answer], …]`, or a list of messages.
-pub fn history(field: Field, layout: &Layout) -> Result<Vec<Turn>> {
+pub fn history(field: Field, layout: &Schema) -> Result<Vec<Turn>> {
     let rounds = field.items(|round| {
         if round.value.is_object() {
             return entry(round, layout);
@@ -173,7 +175,7 @@ fn exchange(question: String, answer: String) -> [Turn; 2] {
     [Turn::new(Role::User, question), Turn::new(Role::Assistant, answer)]
 }
 
-fn role(field: Field, layout: &Layout) -> Result<Role> {
+fn role(field: Field, layout: &Schema) -> Result<Role> {
     let roles = "one of the roles system, user, assistant, function_call and observation";
     layout.role_of(&field.text()?).ok_or_else(|| field.expected(roles))
 }

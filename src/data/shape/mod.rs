@@ -5,7 +5,6 @@ mod exchange;
 mod field;
 mod layout;
 mod loss;
-mod marks;
 mod messages;
 mod pairs;
 mod parts;
@@ -14,6 +13,7 @@ mod tokens;
 mod tools;
 mod turn;
 mod verbatim;
+mod weights;
 
 use anyhow::Result;
 use serde_json::{Map, Value};
@@ -22,7 +22,7 @@ use super::records::Skip;
 use crate::args::Objective;
 use crate::text::{Conversation, Role, Template};
 use field::Field;
-pub use layout::Layout;
+pub use layout::Schema;
 pub use turn::Turn;
 
 #[derive(Debug, PartialEq)]
@@ -52,7 +52,7 @@ pub enum Record {
     Skipped(Skip),
 }
 
-/// It has a prompt, and ends with an answer that is trained.
+/// A conversation that has a prompt and ends with a trained answer.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Dialogue {
     pub turns: Vec<Turn>,
@@ -81,7 +81,7 @@ enum Shape {
 }
 
 pub struct Recogniser<'a> {
-    pub layout: &'a Layout,
+    pub layout: &'a Schema,
     pub objective: Objective,
     pub vocab_size: usize,
     pub template: Option<&'a Template>,
@@ -97,7 +97,7 @@ impl Recogniser<'_> {
             return Err(media.error("only text can be trained; leave these records out"));
         }
         let shape = self.shape(record)?;
-        if self.is_weightless(record, shape)? {
+        if self.has_zero_weight(record, shape)? {
             return Ok(Record::Skipped(Skip::Undesirable));
         }
         match shape {
@@ -120,7 +120,7 @@ impl Recogniser<'_> {
         }
     }
 
-    /// The record's shape, if it suits the task.
+    /// The record's shape, or an error if it does not suit the task.
     fn shape(&self, record: Field) -> Result<Shape> {
         let layout = self.layout;
         let has = |names: &[String]| record.filled(names).is_some();
@@ -176,7 +176,7 @@ impl Recogniser<'_> {
 
     /// Whether `field` is read as the record's prompt, answer or text.
     fn is_column(&self, record: Field, field: Field) -> bool {
-        let Layout { prompt, query, response, system, chosen, rejected, text, .. } = self.layout;
+        let Schema { prompt, query, response, system, chosen, rejected, text, .. } = self.layout;
         let columns = [prompt, query, response, system, chosen, rejected, text].into_iter();
         columns
             .filter_map(|names| record.present(names))
@@ -224,8 +224,8 @@ fn variables(record: Field) -> Result<Map<String, Value>> {
         variables.retain(|_, value| !value.is_null());
     }
     if let Some(field) = record.filled(&["enable_thinking"]) {
-        let truth = field.truth().ok_or_else(|| field.expected("true or false"))?;
-        variables.entry("enable_thinking").or_insert(truth.into());
+        let boolean = field.boolean().ok_or_else(|| field.expected("true or false"))?;
+        variables.entry("enable_thinking").or_insert(boolean.into());
     }
     Ok(variables)
 }

@@ -13,26 +13,25 @@ pub const MEDIA: [&str; 7] =
 const THOUGHT: [&str; 3] = ["reasoning", "thinking", "think"];
 const CALL: [&str; 3] = ["tool_call", "tool_use", "function_call"];
 const RESULT: [&str; 2] = ["tool_result", "tool_response"];
-/// The providers' other kinds, which are refused and so must not pass for JSON.
+/// Other providers' part types. They are refused, so they must not be trained as plain JSON.
 const FOREIGN: &str = "tools file input_file document refusal redacted_thinking server_tool_use \
                        mcp_tool_use reasoning_text summary_text tool-call function_call_output";
 const PAYLOAD: [&str; 5] = ["text", "value", "thinking", "reasoning", "content"];
-/// What a part may hold beside its payload that says nothing of what is to be learnt.
+/// Fields of a part that do not affect training.
 const HARMLESS: &str = "type id index name signature cache_control annotations logprobs is_error \
                         tool_call_id tool_use_id call_id";
 
-/// A message's content, in its order.
 pub struct Content {
     /// At least one.
-    pub steps: Vec<Step>,
+    pub segments: Vec<Segment>,
     pub tools: Vec<Value>,
     /// The parts' fields that were not read.
     pub fields: Map<String, Value>,
 }
 
-/// What is said without a stop, and the results that follow it.
+/// What the model writes before it next stops, and the tool results that follow.
 #[derive(Default)]
-pub struct Step {
+pub struct Segment {
     pub reasoning: Option<String>,
     pub text: String,
     pub calls: Vec<Call>,
@@ -67,7 +66,9 @@ pub fn read(field: Field, role: Role) -> Result<Content> {
     field.refuse_texts()?;
     let mut content = Content::default();
     match field.value {
-        value if !is_typed(value, role) => content.steps[0].text = field.text_or_python_json()?,
+        value if !is_typed(value, role) => {
+            content.segments[0].text = field.text_or_python_json()?
+        }
         Value::Array(_) => drop(field.items(|part| content.add(part))?),
         _ => content.add(field)?,
     }
@@ -76,8 +77,8 @@ pub fn read(field: Field, role: Role) -> Result<Content> {
 
 /// Content that can only be text.
 pub fn text(field: Field) -> Result<String> {
-    match read(field, Role::System)?.steps.swap_remove(0) {
-        Step { text, reasoning: None, calls, results }
+    match read(field, Role::System)?.segments.swap_remove(0) {
+        Segment { text, reasoning: None, calls, results }
             if calls.is_empty() && results.is_empty() =>
         {
             Ok(text)
@@ -88,37 +89,37 @@ pub fn text(field: Field) -> Result<String> {
 
 impl Default for Content {
     fn default() -> Self {
-        Self { steps: vec![Step::default()], tools: Vec::new(), fields: Map::new() }
+        Self { segments: vec![Segment::default()], tools: Vec::new(), fields: Map::new() }
     }
 }
 
 impl Content {
     /// Adds the message's `tool_calls`. Some logs have each of them as a part too.
     pub fn add_calls(&mut self, mut calls: Vec<Call>) {
-        for part in self.steps.iter_mut().flat_map(|step| &mut step.calls) {
+        for part in self.segments.iter_mut().flat_map(|segment| &mut segment.calls) {
             let is_same = |it: &Call| (&it.name, &it.arguments) == (&part.name, &part.arguments);
             if let Some(at) = calls.iter().position(is_same) {
                 part.id = calls.remove(at).id.or(part.id.take());
             }
         }
-        match self.steps.iter_mut().find(|step| step.results.len() > step.calls.len()) {
+        match self.segments.iter_mut().find(|segment| segment.results.len() > segment.calls.len()) {
             Some(answered) => answered.calls.extend(calls),
             None if calls.is_empty() => {}
-            None => self.open_step().calls.extend(calls),
+            None => self.open_segment().calls.extend(calls),
         }
     }
 
-    fn last_step(&mut self) -> &mut Step {
-        let last = self.steps.len() - 1;
-        &mut self.steps[last]
+    fn last_segment(&mut self) -> &mut Segment {
+        let last = self.segments.len() - 1;
+        &mut self.segments[last]
     }
 
-    /// The step that no result has ended yet.
-    fn open_step(&mut self) -> &mut Step {
-        if !self.last_step().results.is_empty() {
-            self.steps.push(Step::default());
+    /// The last segment, or a new one if a result has ended the last.
+    fn open_segment(&mut self) -> &mut Segment {
+        if !self.last_segment().results.is_empty() {
+            self.segments.push(Segment::default());
         }
-        self.last_step()
+        self.last_segment()
     }
 
     fn add(&mut self, part: Field) -> Result<()> {
@@ -134,11 +135,11 @@ impl Content {
         match name.as_str() {
             name if TEXT.contains(&name) => self.add_text(part, payload()?.text()?)?,
             name if THOUGHT.contains(&name) => {
-                let step = self.open_step();
-                if !step.text.trim().is_empty() || !step.calls.is_empty() {
+                let segment = self.open_segment();
+                if !segment.text.trim().is_empty() || !segment.calls.is_empty() {
                     return Err(out_of_order(part));
                 }
-                step.reasoning = turn::lines(step.reasoning.take(), Some(text(payload()?)?));
+                segment.reasoning = turn::lines(segment.reasoning.take(), Some(text(payload()?)?));
             }
             name if CALL.contains(&name) => {
                 let calls = match part.filled(&["value", "text", "tool_call"]) {
@@ -146,11 +147,11 @@ impl Content {
                         .ok_or_else(|| call.expected("a call with a \"name\""))?,
                     None => vec![tools::call(part)?],
                 };
-                self.open_step().calls.extend(calls);
+                self.open_segment().calls.extend(calls);
             }
             name if RESULT.contains(&name) => {
                 let result = tools::result(payload()?, tools::id(part)?)?;
-                self.last_step().results.push(result);
+                self.last_segment().results.push(result);
             }
             "tools" => self.tools.extend(tools::definitions(payload()?)?),
             _ => {
@@ -174,13 +175,13 @@ impl Content {
     }
 
     fn add_text(&mut self, part: Field, text: String) -> Result<()> {
-        let last = self.last_step();
+        let last = self.last_segment();
         if text.trim().is_empty() && !(last.calls.is_empty() && last.results.is_empty()) {
             return Ok(());
         }
-        let step = self.open_step();
-        step.text += &text;
-        if step.calls.is_empty() { Ok(()) } else { Err(out_of_order(part)) }
+        let segment = self.open_segment();
+        segment.text += &text;
+        if segment.calls.is_empty() { Ok(()) } else { Err(out_of_order(part)) }
     }
 }
 

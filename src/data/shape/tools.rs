@@ -11,7 +11,7 @@ use crate::text::{Call, Message, Role};
 
 pub const CALL_ID: [&str; 4] = ["tool_call_id", "tool_use_id", "call_id", "id"];
 const ARGUMENTS: [&str; 6] = ["arguments", "parameters", "input", "args", "kwargs", "params"];
-/// What else a call may have that cannot be its arguments.
+/// Fields of a call that cannot be its arguments.
 const HARMLESS: &str = "name type function tool_call index status description caller \
                         cache_control extra_content thought_signature";
 
@@ -40,7 +40,6 @@ pub fn id(field: Field) -> Result<Option<String>> {
     field.filled(&CALL_ID).map(|id| id.text()).transpose()
 }
 
-/// `tool_calls`: a list of calls, or one.
 pub fn calls(field: Field) -> Result<Vec<Call>> {
     if field.value.is_object() { Ok(vec![call(field)?]) } else { field.items(call) }
 }
@@ -106,7 +105,8 @@ pub fn written_call(field: Field) -> Result<Message> {
     let thought = text.find("</think>").unwrap_or(0);
     let tagged = || {
         let at = thought + text[thought..].find("<tool_call>")?;
-        let (mut calls, mut words) = (Vec::new(), text[..at].to_owned());
+        let mut calls = Vec::new();
+        let mut words = text[..at].to_owned();
         for block in text[at..].split("<tool_call>").skip(1) {
             let (call, after) = block.split_once("</tool_call>")?;
             calls.push(written(field, call).transpose()?);
@@ -116,7 +116,7 @@ pub fn written_call(field: Field) -> Result<Message> {
         Some((words, calls.map(|calls| Message::calling(calls.concat()))))
     };
     let trailing = || {
-        // Each try may read all the rest.
+        // Each attempt may parse all the remaining text, so their number is limited.
         let mut starts =
             text[thought..].match_indices(['{', '[']).map(|(at, _)| thought + at).take(64);
         let at = starts.find(|&at| Call::list(&text[at..]).is_some())?;

@@ -1,16 +1,16 @@
-//! A message of a record, and how those of one answer become one.
+//! A record's messages, and the merging of neighbours that make up one answer.
 
 use serde_json::Value;
 
 use crate::text::{Message, Role};
 
-/// A message, and whether the record wants it learnt if it is an answer.
+/// A message, and whether it carries a loss if it is an answer.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Turn {
     pub message: Message,
-    pub weighted: bool,
+    pub has_loss: bool,
     /// The same for the words before a call, which may have been a message of their own.
-    pub words_weighted: bool,
+    pub text_has_loss: bool,
     /// Whether it is an earlier answer inside the record's `prompt`.
     pub in_prompt: bool,
     /// The definitions that the record keeps in this message.
@@ -19,7 +19,7 @@ pub struct Turn {
 
 impl From<Message> for Turn {
     fn from(message: Message) -> Self {
-        Self { message, weighted: true, words_weighted: true, in_prompt: false, tools: Vec::new() }
+        Self { message, has_loss: true, text_has_loss: true, in_prompt: false, tools: Vec::new() }
     }
 }
 
@@ -34,44 +34,44 @@ impl Turn {
 
     /// An empty answer would only teach the model to stop at once.
     pub fn is_wanted(&self) -> bool {
-        self.message.role.is_answer() && (self.weighted || self.words_weighted) && !self.is_blank()
+        self.message.role.is_answer() && (self.has_loss || self.text_has_loss) && !self.is_blank()
     }
 
     pub fn is_trained(&self) -> bool {
         self.is_wanted() && !self.in_prompt
     }
 
-    pub fn weigh(&mut self, weighted: bool) {
-        (self.weighted, self.words_weighted) = (weighted, weighted);
+    pub fn set_loss(&mut self, has_loss: bool) {
+        (self.has_loss, self.text_has_loss) = (has_loss, has_loss);
     }
 
-    /// Whether the model writes `next` without stopping after this. It does stop after its calls.
-    fn runs_into(&self, next: &Self) -> bool {
+    /// Whether `next` continues the same answer. Text after a call does not.
+    fn continues_with(&self, next: &Self) -> bool {
         self.in_prompt == next.in_prompt
             && match (self.message.role, next.message.role) {
                 (Role::Assistant | Role::FunctionCall, Role::FunctionCall) => true,
                 (Role::Assistant, Role::Assistant) => {
                     self.message.fields == next.message.fields
-                        && (self.weighted == next.weighted || self.is_blank())
+                        && (self.has_loss == next.has_loss || self.is_blank())
                 }
                 _ => false,
             }
     }
 
-    fn absorb(&mut self, next: Self) {
-        let Self { mut message, mut weighted, words_weighted, mut tools, .. } = next;
+    fn merge(&mut self, next: Self) {
+        let Self { mut message, mut has_loss, text_has_loss, mut tools, .. } = next;
         let own = &mut self.message;
         let words = match own.role {
             Role::Assistant => Some(own.content.clone()).filter(|text| !text.trim().is_empty()),
             _ => own.remark.take(),
         };
-        self.words_weighted = match (&words, &message.remark) {
-            (Some(_), None) => self.words_weighted,
-            (Some(_), Some(_)) => self.words_weighted && words_weighted,
-            (None, _) => words_weighted,
+        self.text_has_loss = match (&words, &message.remark) {
+            (Some(_), None) => self.text_has_loss,
+            (Some(_), Some(_)) => self.text_has_loss && text_has_loss,
+            (None, _) => text_has_loss,
         };
         if own.role == Role::FunctionCall {
-            weighted &= self.weighted;
+            has_loss &= self.has_loss;
             if let Some(calls) = own.calls().zip(message.calls()) {
                 let both = Message::calling([calls.0, calls.1].concat());
                 (message.content, message.call_ids) = (both.content, both.call_ids);
@@ -88,7 +88,7 @@ impl Turn {
         message.reasoning = lines(own.reasoning.take(), message.reasoning);
         message.fields.append(&mut own.fields);
         self.tools.append(&mut tools);
-        (self.message, self.weighted) = (message, weighted);
+        (self.message, self.has_loss) = (message, has_loss);
     }
 }
 
@@ -101,12 +101,12 @@ pub fn lines(first: Option<String>, second: Option<String>) -> Option<String> {
     Some([&first, gap, &second].concat())
 }
 
-/// `turns`, with one for each answer. As turns of their own, its parts would each teach a stop.
+/// Merges the parts of each answer into one turn. Otherwise each would teach a stop token.
 pub fn joined(turns: Vec<Turn>) -> Vec<Turn> {
     let mut joined: Vec<Turn> = Vec::with_capacity(turns.len());
     for turn in turns {
         match joined.last_mut() {
-            Some(last) if last.runs_into(&turn) => last.absorb(turn),
+            Some(last) if last.continues_with(&turn) => last.merge(turn),
             _ => joined.push(turn),
         }
     }

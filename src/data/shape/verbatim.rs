@@ -9,7 +9,7 @@ use super::{Recogniser, Record, messages, tools};
 use crate::text::{Message, Role};
 
 impl Recogniser<'_> {
-    /// The record, if the user has already put its prompt through the template.
+    /// The record as verbatim text, if its prompt is already rendered.
     pub(super) fn rendered(&self, record: Field, answers: &[&[Turn]]) -> Result<Option<Record>> {
         let field = record.filled(&self.layout.prompt).or(record.filled(&self.layout.query));
         let start = answers[0].first().map_or("", |turn| &turn.message.content);
@@ -36,7 +36,7 @@ impl Recogniser<'_> {
         Ok(Some(Record::Verbatim { prompt: self.complete(record, prompt)?, answers }))
     }
 
-    /// The pair of two texts that hold their prompt.
+    /// A pair given as two full texts, whose shared prefix is the prompt.
     pub(super) fn implicit(&self, record: Field, sides: [&str; 2]) -> Result<Option<Record>> {
         let layout = self.layout;
         let mut prompts =
@@ -48,7 +48,7 @@ impl Recogniser<'_> {
         let shared = chosen.bytes().zip(rejected.bytes()).take_while(|(a, b)| a == b).count();
         let prompt = &chosen[..chosen.floor_char_boundary(shared)];
         let prompt = prompt.strip_suffix(' ').unwrap_or(prompt);
-        // Two answers may open alike by chance, while their prompt is in a field of another name.
+        // Two answers may share a prefix by chance, while the prompt is in a field of another name.
         let may_be_prompt = |(name, value): (&String, &Value)| {
             let is_text = match value {
                 Value::String(text) => {

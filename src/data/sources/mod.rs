@@ -10,33 +10,33 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::file::DataFile;
-use super::shape::Layout;
+use super::shape::Schema;
 use crate::args::{Data, Objective, Plan, Sources, nearest};
 use crate::bounded::{self, MAX_SETTINGS_BYTES};
 use crate::text::Role;
-use paths::{Found, Listing, Search};
+use paths::{FoundFile, Listing, Search};
 
 const INFO_FILE: &str = "dataset_info.json";
-const MOST_NOTED: usize = 10;
+const MAX_NOTED: usize = 10;
 
-/// Files that share a layout, and one `max_samples`.
-pub struct Source {
+/// Files that share a schema, and one `max_samples`.
+pub struct FileGroup {
     pub files: Vec<DataFile>,
-    pub layout: Layout,
+    pub layout: Schema,
 }
 
-/// The files of `sources`, which is one of the plan's three roles.
-pub fn find(sources: &Sources, plan: &Plan) -> Result<Vec<Source>> {
+/// The files of `sources`, which is the plan's training, evaluation or test data.
+pub fn find(sources: &Sources, plan: &Plan) -> Result<Vec<FileGroup>> {
     let data = &plan.data;
     let output_dir = paths::identity(&plan.saving.output_dir);
     let search = Search { objective: plan.objective, output_dir };
     let mut own = gather(sources, data, &search)?;
     let trains = std::ptr::eq(sources, &data.train);
-    let rivals = match trains {
+    let roles = match trains {
         true => vec![("held-out", &data.held_out)],
         false => vec![("training", &data.train), ("evaluation", &data.eval), ("test", &data.test)],
     };
-    for (role, others) in rivals.into_iter().filter(|(_, others)| !std::ptr::eq(sources, *others)) {
+    for (role, others) in roles.into_iter().filter(|(_, others)| !std::ptr::eq(sources, *others)) {
         // One path at a time, since a wrong one is reported only if its role needs it.
         let files =
             others.files.iter().map(|it| Sources { files: vec![it.clone()], datasets: vec![] });
@@ -48,12 +48,12 @@ pub fn find(sources: &Sources, plan: &Plan) -> Result<Vec<Source>> {
         for other in others.iter().flat_map(|(found, _)| &found.files) {
             claims.entry(other.identity).or_default().push(other);
         }
-        // The narrower path has the file. Where neither is narrower, training does without it.
-        let yields = |file: &Found| {
+        // A file belongs to the role with the narrower path. In a tie, training gives it up.
+        let yields = |file: &FoundFile| {
             let mut claims = claims.get(&file.identity).into_iter().flatten();
             claims.any(|other| other.is_inside(file) || trains && !file.is_inside(other))
         };
-        // With nothing else left, the same records are meant for both.
+        // If no file would be left, the user means the same records for both roles.
         if own.iter().flat_map(|(found, _)| &found.files).all(yields) {
             continue;
         }
@@ -62,20 +62,20 @@ pub fn find(sources: &Sources, plan: &Plan) -> Result<Vec<Source>> {
             found.left_out.extend(taken.map(|it| (it.file.path, format!("it is {role} data"))));
         }
     }
-    for (path, reason) in own.iter().flat_map(|(found, _)| &found.left_out).take(MOST_NOTED) {
+    for (path, reason) in own.iter().flat_map(|(found, _)| &found.left_out).take(MAX_NOTED) {
         eprintln!("note: {} is left out, as {reason}.", path.display());
     }
-    let source = |(found, layout): (Listing, _)| Source {
+    let source = |(found, layout): (Listing, _)| FileGroup {
         files: found.files.into_iter().map(|found| found.file).collect(),
         layout,
     };
     Ok(own.into_iter().map(source).collect())
 }
 
-fn gather(sources: &Sources, data: &Data, search: &Search) -> Result<Vec<(Listing, Layout)>> {
+fn gather(sources: &Sources, data: &Data, search: &Search) -> Result<Vec<(Listing, Schema)>> {
     let mut gathered = Vec::new();
     if !sources.files.is_empty() {
-        let layout = Layout::with_columns(&data.columns, search.objective);
+        let layout = Schema::with_columns(&data.columns, search.objective);
         gathered.push((search.list(&sources.files)?, layout));
     }
     if !sources.datasets.is_empty() {
@@ -114,7 +114,7 @@ fn read_info(path: &Path) -> Result<Map<String, Value>> {
     serde_json::from_str(&text).context("not a valid JSON object")
 }
 
-fn named(all: &Map<String, Value>, name: &str, objective: Objective) -> Result<(PathBuf, Layout)> {
+fn named(all: &Map<String, Value>, name: &str, objective: Objective) -> Result<(PathBuf, Schema)> {
     let entry =
         all.get(name).ok_or_else(|| match nearest(name, all.keys().map(String::as_str)) {
             Some(nearest) => anyhow!("there is no such entry; did you mean {nearest:?}?"),
@@ -136,7 +136,7 @@ fn named(all: &Map<String, Value>, name: &str, objective: Objective) -> Result<(
     );
 
     // As in LLaMA-Factory, these count only when `columns` names them.
-    let mut layout = Layout { history: vec![], system: vec![], tools: vec![], ..Layout::default() };
+    let mut layout = Schema { history: vec![], system: vec![], tools: vec![], ..Schema::default() };
     layout.query.truncate(1);
     if !is_dpo {
         layout.chosen.clear();

@@ -26,7 +26,7 @@ const SIGNS: [&str; 8] = [
     "CACHEDIR.TAG",
 ];
 
-/// What runs and models keep beside data, by the name up to its first dot.
+/// Stems of the files that runs and models write, which may lie beside the data.
 const NO_DATA: &str = "adapter_config added_tokens all_results config eval_results \
     generated_predictions generation_config merges predict_results special_tokens_map template \
     tokenizer tokenizer_config train_args train_results trainer_log trainer_state vocab \
@@ -42,21 +42,21 @@ const SETTINGS: [&str; 6] = [
     "weight_map",
 ];
 
-/// The same for all names of one file, through links of either kind.
-pub type Identity = (u64, u64);
+/// Device and inode: the same for all hard and symbolic links to a file.
+pub type FileId = (u64, u64);
 
-pub fn identity(path: &Path) -> Option<Identity> {
+pub fn identity(path: &Path) -> Option<FileId> {
     fs::metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()))
 }
 
-pub struct Found {
+pub struct FoundFile {
     pub file: DataFile,
-    pub identity: Identity,
+    pub identity: FileId,
     /// The folder that was searched; `None` if the file itself was named.
     root: Option<PathBuf>,
 }
 
-impl Found {
+impl FoundFile {
     /// Whether this was reached by a narrower path than `other`.
     pub fn is_inside(&self, other: &Self) -> bool {
         other.root.as_ref().is_some_and(|outer| {
@@ -67,21 +67,20 @@ impl Found {
 
 #[derive(Default)]
 pub struct Listing {
-    pub files: Vec<Found>,
-    /// What may look like data, each with why it is none.
+    pub files: Vec<FoundFile>,
+    /// Paths that look like data but were left out, each with the reason.
     pub left_out: Vec<(PathBuf, String)>,
 }
 
 pub struct Search {
     pub objective: Objective,
-    pub output_dir: Option<Identity>,
+    pub output_dir: Option<FileId>,
 }
 
-/// The search of one folder or pattern.
 struct Walk<'a> {
     root: PathBuf,
     /// Links may lead in a circle, or to one file twice.
-    seen: HashSet<Identity>,
+    seen: HashSet<FileId>,
     listing: &'a mut Listing,
 }
 
@@ -93,7 +92,8 @@ impl Search {
     }
 
     fn add(&self, path: &Path, listing: &mut Listing) -> Result<()> {
-        let (shown, before) = (path.display(), listing.files.len());
+        let shown = path.display();
+        let before = listing.files.len();
         let unopened = || {
             format!(
                 "{shown}: cannot open the data (a relative path starts at the working directory)"
@@ -112,7 +112,7 @@ impl Search {
                 format!("{shown}: unpack, export or rename the file to {}", Format::EXTENSIONS)
             })?;
             let file = DataFile { path: path.to_owned(), format };
-            listing.files.push(Found {
+            listing.files.push(FoundFile {
                 file,
                 identity: identity(path).with_context(unopened)?,
                 root: None,
@@ -172,12 +172,12 @@ impl Search {
             return Ok(());
         }
         let unopened = || format!("{}: cannot open the data", path.display());
-        // A pipe would never open.
+        // Opening a named pipe would block.
         ensure!(path.is_file(), unopened());
         let identity = identity(&path).with_context(unopened)?;
         if walk.seen.insert(identity) {
-            let (file, root) = (DataFile { path, format }, Some(walk.root.clone()));
-            walk.listing.files.push(Found { file, identity, root });
+            let file = DataFile { path, format };
+            walk.listing.files.push(FoundFile { file, identity, root: Some(walk.root.clone()) });
         }
         Ok(())
     }

@@ -13,7 +13,6 @@ use crate::model::{Architecture, Lora, TrainedTokens, is_off, picks, short_name}
 /// The model that an adapter belongs to.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Origin {
-    /// A folder or a Hub name.
     pub name_or_path: String,
     pub revision: Option<String>,
 }
@@ -43,7 +42,7 @@ enum TokenIndices {
 
 /// PEFT's defaults stand in for missing keys.
 #[derive(Deserialize)]
-pub(super) struct Config {
+pub(super) struct AdapterConfig {
     pub base_model_name_or_path: Option<String>,
     pub revision: Option<String>,
     r: Option<usize>,
@@ -57,7 +56,7 @@ pub(super) struct Config {
     rest: Map<String, Value>,
 }
 
-impl Config {
+impl AdapterConfig {
     /// Refuses whatever would make PEFT compute something else than we do.
     pub fn check(&self) -> Result<()> {
         ensure!(self.rest.contains_key("peft_type"), "\"peft_type\" is missing");
@@ -97,7 +96,8 @@ impl Config {
     }
 
     pub fn tokens(&self, architecture: &Architecture) -> Result<TrainedTokens> {
-        let (mut tokens, modules) = (TrainedTokens::default(), &architecture.modules);
+        let mut tokens = TrainedTokens::default();
+        let modules = &architecture.modules;
         match &self.trainable_token_indices {
             None => {}
             Some(TokenIndices::OfEmbedding(ids)) => tokens.embedding.clone_from(ids),
@@ -151,7 +151,8 @@ pub(super) fn to_json(lora: &Lora, architecture: &Architecture, origin: &Origin)
             config[key] = true.into();
         }
     }
-    let (modules, TrainedTokens { embedding, head }) = (&architecture.modules, &lora.tokens);
+    let modules = &architecture.modules;
+    let TrainedTokens { embedding, head } = &lora.tokens;
     let mut targets = lora.target_names(architecture);
     for (module, ids) in [(modules.embedding, embedding), (modules.head, head)] {
         match ids.is_empty() {

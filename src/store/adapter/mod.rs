@@ -11,6 +11,6 @@ pub use read::{SavedAdapter, TokenRow};
 pub use serving::serving_note;
 pub use write::{saved_bytes, write};
 
-/// The note in the tensor file's header that says how the base was held in training. PEFT rejects
-/// unknown keys in its config, but passes over these.
+/// The metadata key that records how the base was stored in training. It is in the tensor file's
+/// header because PEFT rejects unknown keys in its config.
 pub(super) const STORAGE_NOTE: &str = "base_storage";

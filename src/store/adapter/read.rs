@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::config::Config;
+use super::config::AdapterConfig;
 use super::{Origin, STORAGE_NOTE, table_factors};
 use crate::args::{self, Targets};
 use crate::backend::{DType, Device};
@@ -20,13 +20,12 @@ use crate::text::Template;
 
 pub struct SavedAdapter {
     folder: PathBuf,
-    config: Config,
+    config: AdapterConfig,
     checkpoint: Checkpoint,
     /// From each tensor's name in today's PEFT to its name in the file.
     names: BTreeMap<String, String>,
 }
 
-/// A trained token's row of an embedding or head.
 pub struct TokenRow {
     pub token: usize,
     pub(super) values: Vec<f32>,
@@ -55,7 +54,7 @@ fn current_name(stored: &str) -> Option<String> {
 impl SavedAdapter {
     pub fn open(folder: &Path) -> Result<Self> {
         let path = folder.join(ADAPTER_CONFIG);
-        let config: Config = read_json(&path)?;
+        let config: AdapterConfig = read_json(&path)?;
         config.check().with_context(|| path.display().to_string())?;
         let file = ADAPTER_FILES.iter().map(|name| folder.join(name)).find(|file| file.exists());
         let file = file.with_context(|| {
@@ -89,7 +88,7 @@ impl SavedAdapter {
         self.checkpoint.content_hash()
     }
 
-    /// How the base was held in training. Of other tools, only Firefly says, in its arguments.
+    /// How the base was stored in training. Among other tools, only Firefly records this.
     pub fn storage(&self) -> Option<Storage> {
         match self.checkpoint.metadata(STORAGE_NOTE) {
             Some(note) => serde_json::from_str(note).ok(),
@@ -101,8 +100,8 @@ impl SavedAdapter {
         }
     }
 
-    /// A text in the arguments that a run left beside the adapter. An adapter of ours has its
-    /// template's record instead, and the file beside it may be the user's.
+    /// A text value from the arguments file beside another tool's adapter. Ours use `template.json`
+    /// instead, because that file may be the user's.
     pub fn argument(&self, key: &str) -> Option<String> {
         if self.checkpoint.metadata(checksum::NOTE).is_some() && Template::is_saved_in(&self.folder)
         {
@@ -112,12 +111,12 @@ impl SavedAdapter {
         arguments.get(key)?.as_str().map(str::to_owned)
     }
 
-    /// A part of a base tensor, if the adapter has it.
+    /// One of the adapter's tensors for a base tensor, such as its `lora_A`.
     pub fn find(&self, part: Part, base: &BaseTensor) -> Option<Stored<'_>> {
         self.checkpoint.find(self.names.get(&part.peft_name(base))?)
     }
 
-    /// The rows of its saved embedding or head.
+    /// The number of rows in its saved embedding or head.
     pub fn vocabulary(&self, architecture: &Architecture) -> Option<usize> {
         let tables = architecture.tensors().into_iter().filter(BaseTensor::is_table);
         tables.filter_map(|table| self.find(Part::Base, &table)?.shape().first().copied()).max()
@@ -132,7 +131,8 @@ impl SavedAdapter {
         if let Some(changes) = self.factored_rows(table)? {
             return Ok(changes);
         }
-        let (tokens, embedding) = (self.config.tokens(architecture)?, &architecture.tensors()[0]);
+        let tokens = self.config.tokens(architecture)?;
+        let embedding = &architecture.tensors()[0];
         let owner = if tokens.are_shared(architecture) { embedding } else { table };
         let ids = tokens.of(owner);
         if ids.is_empty() {
@@ -184,7 +184,8 @@ impl SavedAdapter {
     }
 
     fn settings(&self, architecture: &Architecture) -> Result<Lora> {
-        let (config, tensors) = (&self.config, architecture.tensors());
+        let config = &self.config;
+        let tensors = architecture.tensors();
         let having = |part| tensors.iter().filter(move |tensor| self.find(part, tensor).is_some());
         // PEFT lets a list name modules that only other models have.
         let here = |name: &String| tensors.iter().any(|tensor| picks(name, &tensor.module));
@@ -206,8 +207,8 @@ impl SavedAdapter {
         };
         for table in tensors.iter().filter(|tensor| tensor.is_table() && !architecture.tied) {
             let Some(rows) = self.factored_rows(table)? else { continue };
-            let (tokens, is_head) = (&mut lora.tokens, table.role == Role::Head);
-            let tokens = if is_head { &mut tokens.head } else { &mut tokens.embedding };
+            let is_head = table.role == Role::Head;
+            let tokens = if is_head { &mut lora.tokens.head } else { &mut lora.tokens.embedding };
             *tokens = rows.iter().map(|row| row.token as u32).collect();
             if let Targets::Named(names) = &mut lora.targets {
                 names.retain(|name| !picks(name, &table.module));
@@ -257,7 +258,7 @@ impl SavedAdapter {
         Ok(lora)
     }
 
-    /// Those of a table's LoRA factors that it has.
+    /// The names of the table's LoRA factors that the file has.
     fn factor_names(&self, table: &BaseTensor) -> impl Iterator<Item = String> {
         let names = table_factors::contents(table, 0).map(|(name, _)| name);
         names.into_iter().filter(|name| self.names.contains_key(name))
@@ -283,7 +284,8 @@ impl SavedAdapter {
             unused -= 1;
         }
         for tensor in model.trainable.tensors.iter().filter(|tensor| tensor.base.is_table()) {
-            let (table, held) = (&tensor.base, tensor.view(model.trainable.values));
+            let table = &tensor.base;
+            let held = tensor.view(model.trainable.values);
             let tokens = model.spec.lora().map_or(&[][..], |lora| lora.tokens.of(table));
             for row in self.token_rows(&model.architecture, table)? {
                 let among_tokens = tokens.iter().position(|&token| token as usize == row.token);

@@ -6,7 +6,6 @@ use crate::model::{Architecture, Lora, TrainedTokens};
 /// The families in which vLLM adapts the embedding and head.
 const WITH_TABLES_IN_VLLM: [&str; 3] = ["LLaMA", "Qwen2", "Qwen3"];
 
-/// What a user who serves this adapter must know, if anything.
 pub fn serving_note(lora: &Lora, architecture: &Architecture) -> Option<String> {
     const MERGED: &str = "it must be merged first, with `trainer merge`";
     let what = if !lora.modules_to_save.is_empty() {

@@ -17,12 +17,13 @@ const ROWS: usize = 4096;
 /// Whether an adapter's tokens are saved in this form. A tied pair cannot be: llama.cpp has no head
 /// to adapt, and PEFT's merge would add both products to the one table.
 pub(super) fn suit(lora: &Lora, architecture: &Architecture) -> bool {
-    let (modules, tokens) = (&architecture.modules, &lora.tokens);
+    let modules = &architecture.modules;
+    let tokens = &lora.tokens;
     !architecture.tied
         && [modules.embedding, modules.head].map(short_name) == ["embed_tokens", "lm_head"]
         && tokens.embedding.len().max(tokens.head.len()) <= lora.rank
         && lora.scale().is_normal()
-        // No server takes these in any case.
+        // No server loads DoRA or saved modules in any case.
         && !lora.dora
         && lora.modules_to_save.is_empty()
 }
@@ -46,9 +47,9 @@ pub(super) fn write(
     lora: &Lora,
     trained: &TrainedTensor,
 ) -> Result<()> {
-    let (table, weights) = (&trained.base, &model.weights);
+    let table = &trained.base;
     let is_head = table.role == Role::Head;
-    let held = if is_head { &weights.head_tokens } else { &weights.embedding_tokens };
+    let held = if is_head { &model.weights.head_tokens } else { &model.weights.embedding_tokens };
     let held = held.as_ref().expect("a table with trained tokens has their rows");
     let now: Vec<f32> = device.download(trained.view(model.trainable.values))?;
     let before: Vec<f32> = device.download(held.original)?;
@@ -78,7 +79,8 @@ pub(super) fn read(
     [a, b]: [Stored; 2],
     lora: &Lora,
 ) -> Result<Option<Vec<TokenRow>>> {
-    let (rank, is_head) = (lora.rank, table.role == Role::Head);
+    let rank = lora.rank;
+    let is_head = table.role == Role::Head;
     let (picker, changes) = if is_head { (b, a.all_floats()?) } else { (a, b.all_floats()?) };
     let mut tokens = vec![None; rank];
     for start in (0..picker.elements()).step_by(ROWS * rank.max(1)) {

@@ -15,7 +15,6 @@ fn as_factors(model: &Model, lora: &Lora, tensor: &TrainedTensor) -> bool {
     tensor.part == Part::Tokens && table_factors::suit(lora, &model.architecture)
 }
 
-/// The name and shape of each tensor in the file.
 fn contents(model: &Model, lora: &Lora) -> Vec<(String, Vec<usize>)> {
     let stored = |tensor: &TrainedTensor| match as_factors(model, lora, tensor) {
         true => table_factors::contents(&tensor.base, lora.rank).to_vec(),
@@ -34,7 +33,8 @@ pub fn saved_bytes(model: &Model, lora: &Lora) -> u64 {
 /// against their checksum.
 pub fn write(folder: &Path, device: &mut Device, model: &Model, origin: &Origin) -> Result<()> {
     let lora = model.spec.lora().context("this model has no adapter to save")?;
-    let (tensors, values) = (&model.trainable.tensors, model.trainable.values);
+    let tensors = &model.trainable.tensors;
+    let values = model.trainable.values;
     let notes = [(STORAGE_NOTE, serde_json::to_string(&model.spec.storage)?)];
     let path = folder.join(ADAPTER_FILES[0]);
     let mut writer = TensorWriter::create(&path, DType::F32, &contents(model, lora), &notes)?;

@@ -56,7 +56,7 @@ pub fn is_cut(folder: &Path, name: &Path) -> bool {
     copies.any(|whole| whole.strip_prefix(&*bytes).is_some_and(|end| !end.trim_ascii().is_empty()))
 }
 
-/// An editor leaves text with an end, and JSON that can be read.
+/// Edited JSON still parses, and edited text has no NUL and is not a cut-off copy.
 fn reads_as_edited(folder: &Path, name: &Path) -> bool {
     let Ok(text) = fs::read_to_string(folder.join(name)) else { return false };
     let is_json = |text: &str| serde_json::from_str::<IgnoredAny>(text).is_ok();

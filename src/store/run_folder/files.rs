@@ -19,8 +19,8 @@ impl RunFolder {
         self.owner(name) == Owner::Us
     }
 
-    /// Those of the files that the run will write whose names another's file has. A document does
-    /// not count, since it can as well stand beside that file.
+    /// The `names` that are taken by files that are not ours. Documents do not count, since ours can
+    /// be written under another name.
     pub fn obstacles(&self, names: &[PathBuf]) -> Vec<PathBuf> {
         let is_needed =
             |name: &&PathBuf| !DOCUMENTS.iter().any(|document| name.ends_with(document));
@@ -28,7 +28,7 @@ impl RunFolder {
         names.iter().filter(is_needed).filter(is_taken).cloned().collect()
     }
 
-    /// Why an obstacle may not be written.
+    /// The message that explains why a conflicting file may not be overwritten.
     pub fn refusal(&self, name: &Path) -> String {
         let why = match self.record.files.contains_key(name) {
             true => "has been changed since trainer wrote it",
@@ -84,8 +84,8 @@ impl RunFolder {
         self.move_in(staging.path(), &Vec::from_iter(names.iter().map(String::as_str).zip(places)))
     }
 
-    /// Should the folder be removed after it is found to be ours, the drafts go with it, so they
-    /// cannot land in its successor.
+    /// The drafts lie inside the folder. If it is removed after the ownership check, they go with it
+    /// and cannot end up in a new folder of the same name.
     fn move_in(&mut self, staging: &Path, moves: &[(&str, PathBuf)]) -> Result<()> {
         for (name, place) in moves {
             let draft = staging.join(name);

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use serde_json::{Map, Value};
 
-use super::record::{FILE, Record};
+use super::record::{FILE, RunRecord};
 use super::{DOCUMENTS, Identity};
 use crate::model::hub::ADAPTER_FILES;
 use crate::model::read_json;
@@ -18,26 +18,27 @@ use crate::store::ownership::Written;
 const LOG: &str = "train.log";
 const FIGURES: [&str; 3] = ["train_results.json", "eval_results.json", "predict_results.json"];
 const ALL_FIGURES: &str = "all_results.json";
-/// How long it takes to copy a folder's small files.
+/// How long it may take to copy a folder's small files.
 const COPYING: Duration = Duration::from_millis(100);
 
-impl Record {
+impl RunRecord {
     /// A result's hashes are those of the checkpoint that it equals. Any other file is judged by its
     /// content and its time.
     pub fn of_first_release(folder: &Path) -> Result<Self> {
-        let Record { identity, base_commit, finished, files, results, resumed_from, .. } =
-            read_json::<Record<Vec<PathBuf>>>(&folder.join(FILE))?;
+        let RunRecord { identity, base_commit, finished, files, results, resumed_from, .. } =
+            read_json::<RunRecord<Vec<PathBuf>>>(&folder.join(FILE))?;
         let twins = if finished { last_and_best(folder) } else { None };
         let last_write = last_write(folder, finished);
         let judge = |name: PathBuf| {
-            let (path, is_result) = (folder.join(&name), results.contains(&name));
+            let path = folder.join(&name);
+            let is_result = results.contains(&name);
             let hashes = twins.iter().flatten().filter_map(|twin| twin.hash_of(&name));
             let hashes: Vec<String> = hashes.map(str::to_owned).collect();
             let is_saved_anew = name.ends_with(ADAPTER_FILES[0]) && is_from_elsewhere(&path);
             if is_result && (!hashes.is_empty() || is_saved_anew) {
                 return Some((name, Written::Blake3(hashes)));
             }
-            // Time counts only where a mistake cannot stop a resume.
+            // File times are used only where a wrong answer cannot prevent a resume.
             let is_for_editing = match name.to_str()? {
                 LOG => false,
                 // An unfinished run may write its page after its log.
@@ -80,7 +81,7 @@ fn last_write(folder: &Path, finished: bool) -> Option<SystemTime> {
 fn reads_as_ours(folder: &Path, name: &str, identity: &Identity) -> bool {
     let text = |name: &str| fs::read_to_string(folder.join(name)).unwrap_or_default();
     let object = |name: &str| read_json::<Map<_, _>>(&folder.join(name)).unwrap_or_default();
-    // The union has the training's epoch.
+    // `all_results.json` takes its epoch from the training results.
     let is_in = |name: &str, (key, value): (&String, &Value)| {
         key == "epoch" || object(name).get(key) == Some(value)
     };
@@ -104,7 +105,8 @@ fn reads_as_ours(folder: &Path, name: &str, identity: &Identity) -> bool {
             !all.is_empty() && all.iter().all(|it| FIGURES.iter().any(|part| is_in(part, it)))
         }
         _ if FIGURES.contains(&name) => {
-            let (figures, loss) = (object(name), name.replace("results.json", "loss"));
+            let figures = object(name);
+            let loss = name.replace("results.json", "loss");
             figures.contains_key(&loss) && figures.iter().all(|it| is_in(ALL_FIGURES, it))
         }
         _ => true,

@@ -1,4 +1,4 @@
-//! `output_dir`: who is using it, and which run it holds.
+//! `output_dir`: its lock, and which run it holds.
 
 mod damage;
 mod files;
@@ -18,7 +18,7 @@ use super::ownership::{self, Owner, Written, private_folder};
 pub(super) use damage::is_cut;
 pub use files::append_to;
 pub use record::Identity;
-use record::Record;
+use record::RunRecord;
 
 const LOCK: &str = ".trainer-lock";
 /// Signs that another program keeps its results here.
@@ -30,11 +30,11 @@ const DOCUMENTS: [&str; 4] = ["README.md", "report.html", "train_args.json", "tr
 /// Held for as long as a run uses the folder.
 pub struct RunFolder {
     path: PathBuf,
-    record: Record,
+    record: RunRecord,
     /// Whether the record on the disk names this process as its writer.
     has_written: bool,
     lock: File,
-    /// The model that this process measures, if it is not the result of the folder's run.
+    /// The model that this process evaluates, if it is not the result of the folder's run.
     subject: Option<String>,
 }
 
@@ -54,25 +54,25 @@ impl RunFolder {
         }
         clear_staging(path)?;
         let writer = format!("{:016x}", rand::random::<u64>());
-        let record = Record { writer, ..Record::read(path).unwrap_or_default() };
+        let record = RunRecord { writer, ..RunRecord::read(path).unwrap_or_default() };
         Ok(Self { path: path.to_owned(), record, has_written: false, lock, subject: None })
     }
 
     /// The run that a folder holds and the commit of its base, for a process that has not locked it.
     pub fn peek(path: &Path) -> Option<(Identity, Option<String>)> {
-        Record::read(path).ok().map(|record| (record.identity, record.base_commit))
+        RunRecord::read(path).ok().map(|record| (record.identity, record.base_commit))
     }
 
     /// What the first release's record says of a file in its folder.
     pub(super) fn noted_by_first_release(file: &Path) -> Option<Written> {
-        Record::of_first_release(parent_of(file)).ok()?.files.remove(Path::new(file.file_name()?))
+        let mut record = RunRecord::of_first_release(parent_of(file)).ok()?;
+        record.files.remove(Path::new(file.file_name()?))
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// The identity of the run that was last started here.
     pub fn identity(&self) -> Option<&Identity> {
         Some(&self.record.identity).filter(|identity| !identity.0.is_empty())
     }
@@ -81,12 +81,12 @@ impl RunFolder {
         self.record.finished
     }
 
-    /// Marks what is written from now on as describing this model, which no run here has trained.
+    /// Marks later reports as describing this model, which was not trained in this folder.
     pub fn measure(&mut self, subject: String) {
         self.subject = Some(subject);
     }
 
-    /// Whether this process measures another model in the folder of a run.
+    /// Whether this process evaluates another model in a run's folder.
     pub fn is_guest(&self) -> bool {
         self.subject.is_some() && self.identity().is_some()
     }
@@ -108,7 +108,7 @@ impl RunFolder {
         }
         match (fs::metadata(self.path.join(LOCK)), self.lock.metadata()) {
             (Ok(there), Ok(ours)) => (there.dev(), there.ino()) == (ours.dev(), ours.ino()),
-            // Any other error may pass, and makes a write fail by itself.
+            // Any other error may be temporary, and would make the write itself fail.
             (Err(error), _) => {
                 ![ErrorKind::NotFound, ErrorKind::NotADirectory].contains(&error.kind())
             }
@@ -121,7 +121,7 @@ impl RunFolder {
         Ok(())
     }
 
-    /// A new folder for this run, beside the one that it has lost if that can be.
+    /// Creates a new folder for a run that has lost its own, beside the old one if possible.
     pub fn successor(&self) -> Result<Self> {
         let name = self.path.file_name().unwrap_or("trainer".as_ref()).to_string_lossy();
         let prefix = format!("{name}.rescued-");
@@ -132,7 +132,7 @@ impl RunFolder {
         Ok(folder)
     }
 
-    /// Whether this run has been sent to `checkpoint` before, and so has gone on from there.
+    /// Whether this run has already resumed from `checkpoint` once.
     pub fn has_resumed_from(&self, identity: &Identity, checkpoint: &Path) -> bool {
         self.record.resumed_from.as_deref() == Some(checkpoint) && self.may_hold(identity)
     }
@@ -142,7 +142,7 @@ impl RunFolder {
         identity.difference(&self.record.identity).is_none()
     }
 
-    /// In a folder that has lost its record, takes copies of the run's checkpoints' files for its own.
+    /// In a folder that has lost its record, claims the files that equal a checkpoint's.
     pub fn recognize(&mut self, checkpoints: &[Checkpoint], names: &[PathBuf]) {
         for name in names {
             let hashes = checkpoints.iter().filter_map(|it| it.hash_of(name)).map(str::to_owned);
@@ -176,15 +176,18 @@ impl RunFolder {
 
     /// Fails if the folder holds the results of a run other than this one.
     pub fn check_replaceable(&self, identity: &Identity) -> Result<()> {
-        let (names, shown) = (file_names(&self.path)?, self.path.display());
+        let names = file_names(&self.path)?;
+        let shown = self.path.display();
         let is_result = |name: &&String| FOREIGN_RESULTS.iter().any(|sign| name.starts_with(sign));
         let Some(result) = names.iter().find(is_result) else { return Ok(()) };
-        let cure = "choose another output_dir, or set overwrite_output_dir to replace it";
+        let hint = "choose another output_dir, or set overwrite_output_dir to replace it";
         match self.identity().map(|earlier| identity.difference(earlier)) {
             Some(None) => Ok(()),
-            Some(Some(difference)) => bail!("{shown} holds a different run: {difference}; {cure}"),
+            Some(Some(difference)) => {
+                bail!("{shown} holds a different run: {difference}; {hint}")
+            }
             None => {
-                bail!("{shown} holds {result} from a run that cannot be continued here; {cure}")
+                bail!("{shown} holds {result} from a run that cannot be continued here; {hint}")
             }
         }
     }
@@ -204,7 +207,7 @@ impl RunFolder {
         let ours = |name: &&PathBuf| self.owner(name) != Owner::Another;
         let mut names = self.record.files.keys().filter(inside).filter(ours);
         names.try_for_each(|name| remove(&self.path.join(name)))?;
-        self.record = Record { writer: self.record.writer.clone(), ..Record::default() };
+        self.record = RunRecord { writer: self.record.writer.clone(), ..RunRecord::default() };
         remove(&self.path.join(record::FILE))
     }
 
@@ -228,7 +231,7 @@ impl RunFolder {
 
     fn save_record(&mut self) -> Result<()> {
         let mut file = PendingFile::create(&self.path.join(record::FILE))?;
-        // Only now, because a folder that is removed from here on takes the draft with it.
+        // Checked after the draft exists, because removing the folder from now on removes the draft.
         self.check_held()?;
         file.write(&pretty(&self.record)?)?;
         file.finish()?;

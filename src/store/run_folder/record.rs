@@ -29,10 +29,9 @@ impl Identity {
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(super) struct Record<Files = BTreeMap<PathBuf, Written>> {
+pub(super) struct RunRecord<Files = BTreeMap<PathBuf, Written>> {
     /// Empty where runs have only evaluated.
     pub identity: Identity,
-    /// The base's commit on the Hub.
     pub base_commit: Option<String>,
     pub finished: bool,
     /// What we wrote, apart from checkpoints, relative to the folder.
@@ -41,17 +40,17 @@ pub(super) struct Record<Files = BTreeMap<PathBuf, Written>> {
     pub results: BTreeSet<PathBuf>,
     /// The checkpoint that `resume_from_checkpoint` named when the run was last started.
     pub resumed_from: Option<PathBuf>,
-    /// Drawn by the process that last started here.
+    /// A random id of the process that last started here.
     #[serde(default)]
     pub writer: String,
     /// The files that describe another model than the run's, each with that model's checksums.
     #[serde(default)]
     pub subjects: BTreeMap<PathBuf, String>,
-    /// The result's chat template, since one that was cut can still be valid.
+    /// The result's chat template, kept because a truncated template can still parse.
     pub template: Option<String>,
 }
 
-impl Record {
+impl RunRecord {
     pub fn read(folder: &Path) -> Result<Self> {
         read_json(&folder.join(FILE)).or_else(|_| Self::of_first_release(folder))
     }

@@ -1,4 +1,4 @@
-//! Which template a run or a chat takes, and how a folder remembers the one that it was trained with.
+//! Chooses the template of a run or a chat, and saves that choice with the result.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -15,13 +15,13 @@ use crate::text::tokenizer::{read_json, read_text};
 
 /// What a model was trained with, beyond the Jinja source.
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct SavedChoice {
     name: String,
     #[serde(flatten)]
     defaults: Defaults,
 }
 
-impl Record {
+impl SavedChoice {
     fn read(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(TEMPLATE_RECORD);
         let record = read_json(&path)?.map(|object| serde_json::from_value(object.into()));
@@ -51,7 +51,7 @@ pub(super) fn read_file(name: &str) -> Result<String> {
 impl Template {
     /// The template called `name`; with none, the model's own, else its family's, else `plain`.
     pub fn choose(name: Option<&str>, tokenizer: Arc<Tokenizer>) -> Result<Self> {
-        let record = Record::read(tokenizer.folder())?;
+        let record = SavedChoice::read(tokenizer.folder())?;
         let (trained, defaults) = record.map(|it| (it.name, it.defaults)).unzip();
         let own = tokenizer.chat_template()?;
         let own = if trained.is_some() { own.map(without_defaults) } else { own };
@@ -67,13 +67,15 @@ impl Template {
         Ok(Self::build(name, reason, own, tokenizer)?.with(defaults.unwrap_or_default()))
     }
 
-    /// What the adapter in `folder` was trained with, but for a `name` that is given.
+    /// The template that the adapter in `folder` was trained with, unless `name` is given.
     pub fn of_adapter(
         folder: &Path,
         name: Option<&str>,
         tokenizer: Arc<Tokenizer>,
     ) -> Result<Self> {
-        let Some(record) = Record::read(folder)? else { return Self::choose(name, tokenizer) };
+        let Some(record) = SavedChoice::read(folder)? else {
+            return Self::choose(name, tokenizer);
+        };
         let template = if name.is_some() {
             Self::choose(name, tokenizer)?
         } else {
@@ -93,7 +95,8 @@ impl Template {
             Some(folder) => Self::of_adapter(folder, data.template.as_deref(), tokenizer)?,
             None => Self::choose(data.template.as_deref(), tokenizer)?,
         };
-        let (system, source_prefix) = (data.default_system.clone(), data.source_prefix.clone());
+        let system = data.default_system.clone();
+        let source_prefix = data.source_prefix.clone();
         Ok(template.with(Defaults { system, source_prefix, enable_thinking: data.enable_thinking }))
     }
 
@@ -109,7 +112,7 @@ impl Template {
 
     /// Writes the template into `folder`, for `of_adapter` and for transformers.
     pub fn save(&self, folder: &Path) -> Result<()> {
-        let record = Record { name: self.name.into(), defaults: self.defaults.clone() };
+        let record = SavedChoice { name: self.name.into(), defaults: self.defaults.clone() };
         let record = serde_json::to_string_pretty(&record)? + "\n";
         let source = self.defaults.exported(&self.exported, &self.thinking.closer);
         for (file, content) in [(CHAT_TEMPLATE, source), (TEMPLATE_RECORD, record)] {

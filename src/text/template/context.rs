@@ -11,15 +11,14 @@ use super::support::{Definitions, Reasoning, Support};
 use crate::text::conversation::function;
 use crate::text::{Call, Conversation, Role};
 
-pub struct Context<'a> {
+pub struct Variables<'a> {
     pub support: &'a Support,
     pub conversation: &'a Conversation,
     pub marks: &'a Marks<'a>,
-    /// Whether it ends with the generation prompt.
     pub prompt: bool,
 }
 
-impl Context<'_> {
+impl Variables<'_> {
     /// The entries that `marked` picks get marks around their texts.
     pub fn variables(&self, entries: &[Entry], marked: impl Fn(usize) -> bool) -> Value {
         let messages = entries.iter().enumerate().map(|(index, entry)| {
@@ -57,8 +56,9 @@ impl Context<'_> {
             Role::Assistant | Role::FunctionCall => "assistant",
             Role::Observation => self.support.result_role,
         };
-        let datum = |string: &str| Value::from(text(Part::Datum, string));
-        let (mut content, mut rest) = (String::new(), Vec::new());
+        let string_of = |string: &str| Value::from(text(Part::Json, string));
+        let mut content = String::new();
+        let mut rest = Vec::new();
         match (entry.thought, self.support.reasoning) {
             (Some(thought), Reasoning::Field(name)) => {
                 rest.push((name, text(Part::Reasoning, thought.text).into()));
@@ -74,11 +74,11 @@ impl Context<'_> {
         }
         let part = entry.reasoning().filter(|_| self.support.reasoning == Reasoning::Part);
         let content = match &entry.value {
-            Some(value) => from_json(value, &|key| self.literal(key), &datum),
+            Some(value) => from_json(value, &|key| self.literal(key), &string_of),
             None => {
                 content += &text(Part::Content, &entry.text);
                 match entry.role.is_answer() {
-                    true => content += &text(Part::Datum, &entry.appendix),
+                    true => content += &text(Part::Json, &entry.appendix),
                     false => content += &self.marks.literal(&entry.appendix),
                 }
                 let is_null = self.support.calls.is_some_and(|form| form.null_content);
@@ -100,7 +100,7 @@ impl Context<'_> {
             rest.push(("trained", self.marks.trained(index).into()));
         }
         if !entry.calls.is_empty() {
-            let calls = entry.calls.iter().map(|call| self.call(call, &datum));
+            let calls = entry.calls.iter().map(|call| self.call(call, &string_of));
             rest.push(("tool_calls", calls.collect()));
         }
         if let Some(call) = &entry.answers {
@@ -119,11 +119,11 @@ impl Context<'_> {
         )
     }
 
-    fn call(&self, call: &Call, datum: &impl Fn(&str) -> Value) -> Value {
-        let name = datum(&call.name);
+    fn call(&self, call: &Call, string_of: &impl Fn(&str) -> Value) -> Value {
+        let name = string_of(&call.name);
         let arguments = match self.support.calls.is_some_and(|form| form.encoded) {
-            true => datum(&python_json(&call.arguments)),
-            false => from_json(&call.arguments, &|key| self.literal(key), datum),
+            true => string_of(&python_json(&call.arguments)),
+            false => from_json(&call.arguments, &|key| self.literal(key), string_of),
         };
         let id = self.literal(call.id.as_deref().unwrap_or_default());
         let function = context! { name, arguments };

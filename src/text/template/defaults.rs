@@ -1,4 +1,4 @@
-//! What a run adds to every conversation. The template adds it, here and in other programs alike.
+//! What a run adds to every conversation. The saved template adds the same in other programs.
 
 use std::borrow::Cow;
 
@@ -27,7 +27,7 @@ pub struct Defaults {
 }
 
 impl Defaults {
-    /// These where they are given, else the `earlier`. Empty text takes an earlier one away.
+    /// These defaults, falling back on `earlier`. An empty string removes an earlier value.
     pub(super) fn over(self, earlier: Self) -> Self {
         let pick = |own: Option<String>, earlier| own.or(earlier).filter(|text| !text.is_empty());
         Self {
@@ -84,7 +84,8 @@ impl Defaults {
             return source;
         }
         // Jinja drops a source's last line break, which must not come back in the middle.
-        let (source, closer) = (source.strip_suffix('\n').unwrap_or(&source), json!(closer));
+        let source = source.strip_suffix('\n').unwrap_or(&source);
+        let closer = json!(closer);
         format!(
             "{source}{END_MARK}{{{{ {closer} if add_generation_prompt and not {SWITCH} else '' }}}}"
         )

@@ -19,13 +19,13 @@ const TOOLS_HEADING: &str = "You can call the tools below. To call one, answer w
 pub struct Entry<'a> {
     pub role: Role,
     pub text: Cow<'a, str>,
-    /// What follows the text and is never cut: a call or the tools, for lack of a form for them.
+    /// Text after the content that is never cut: a call or the tools, if the template has no syntax.
     pub appendix: String,
     pub input: Option<&'a str>,
     pub thought: Option<Thought<'a>>,
     /// The calls that the template writes in its own form.
     pub calls: Vec<Call>,
-    /// The call that it is the result of.
+    /// For a tool's result, the call that it answers.
     pub answers: Option<Call>,
     /// A result that the template takes in place of `text`.
     pub value: Option<Value>,
@@ -55,7 +55,6 @@ impl<'a> Entry<'a> {
         self.appendix = [if self.text.is_empty() { "" } else { gap }, appendix].concat();
     }
 
-    /// Its reasoning, unless that is blank.
     pub fn reasoning(&self) -> Option<&'a str> {
         self.thought.map(|thought| thought.text).filter(|text| !text.trim().is_empty())
     }
@@ -137,7 +136,7 @@ pub fn leaves_thought_open(message: &Message) -> bool {
     message.role.is_answer() && words(message).is_ok_and(is_open)
 }
 
-/// What `message` thinks, and what it says apart from any call.
+/// Splits `message` into its reasoning and its text, without any call.
 pub fn words(message: &Message) -> Result<(Option<Thought<'_>>, &str)> {
     let text = match message.role {
         Role::Assistant => &message.content,

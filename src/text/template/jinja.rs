@@ -8,16 +8,16 @@ use anyhow::{Result, anyhow, ensure};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, Error, ErrorKind, Value};
 
-use super::backstop;
 use super::json::{is_number, tojson};
+use super::watchdog;
 use crate::text::Tokenizer;
 
 const NAME: &str = "template";
-const MOST_SOURCE_BYTES: usize = 1 << 20;
-/// Too short to nest deeply.
-const MOST_CUE_BYTES: usize = 512;
-/// Of the processor, beyond a microsecond for each step.
-const LEAST_TIME: Duration = Duration::from_secs(1);
+const MAX_SOURCE_BYTES: usize = 1 << 20;
+/// Short enough that it cannot nest deeply.
+const MAX_PROMPT_SOURCE_BYTES: usize = 512;
+/// CPU time that a rendering gets on top of a microsecond for each step.
+const MIN_TIME: Duration = Duration::from_secs(1);
 
 /// What one rendering may take. A step is one instruction, or 64 bytes that are made or read.
 struct Budget {
@@ -53,13 +53,13 @@ impl std::error::Error for TooCostly {}
 
 pub struct Jinja {
     environment: Environment<'static>,
-    /// What messages call it. Never freed, since a signal's handler reads it.
+    /// The template's name in error messages. Leaked, because a signal handler reads it.
     subject: &'static str,
 }
 
 impl Jinja {
     pub fn new(subject: &str, source: &str, tokenizer: &Tokenizer) -> Result<Self> {
-        ensure!(source.len() <= MOST_SOURCE_BYTES, "it is longer than the limit of 1 MiB");
+        ensure!(source.len() <= MAX_SOURCE_BYTES, "it is longer than the limit of 1 MiB");
         let mut jinja = Environment::new();
         jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         jinja.set_debug(false);
@@ -82,17 +82,18 @@ impl Jinja {
         // Jinja reads every kind of line end as \n.
         let source = without_generation_tags(&source.replace("\r\n", "\n"));
         let subject = &*subject.to_owned().leak();
-        backstop::within(subject, LEAST_TIME, || jinja.add_template_owned(NAME, source))?;
+        watchdog::within(subject, MIN_TIME, || jinja.add_template_owned(NAME, source))?;
         Ok(Self { environment: jinja, subject })
     }
 
-    /// `context` holds so many `messages`, with so many `bytes` in all.
+    /// Renders `context`. The budget follows from its number of `messages` and their `bytes`.
     pub fn render(&self, context: Value, messages: usize, bytes: usize) -> Result<String> {
-        let (mut jinja, budget) = (self.environment.clone(), Budget::new(messages, bytes));
+        let mut jinja = self.environment.clone();
+        let budget = Budget::new(messages, bytes);
         jinja.set_fuel(Some(budget.steps));
-        let time = LEAST_TIME + Duration::from_micros(budget.steps);
+        let time = MIN_TIME + Duration::from_micros(budget.steps);
         let passes = |limit| Err(TooCostly { subject: self.subject, limit }.into());
-        match backstop::within(self.subject, time, || jinja.get_template(NAME)?.render(context)) {
+        match watchdog::within(self.subject, time, || jinja.get_template(NAME)?.render(context)) {
             Ok(text) if text.len() <= budget.bytes => Ok(text),
             Ok(_) => passes(format!("{} bytes", budget.bytes)),
             Err(error) if error.kind() == ErrorKind::OutOfFuel => {
@@ -103,9 +104,9 @@ impl Jinja {
     }
 }
 
-/// The variables that `source` reads, if it is a whole template, and short enough to be a cue.
+/// The variables that `source` reads, if it parses and is as short as a generation prompt.
 pub fn variables(source: &str) -> Option<HashSet<String>> {
-    let jinja = (source.len() <= MOST_CUE_BYTES).then(Environment::new)?;
+    let jinja = (source.len() <= MAX_PROMPT_SOURCE_BYTES).then(Environment::new)?;
     Some(jinja.template_from_str(source).ok()?.undeclared_variables(false))
 }
 
@@ -125,7 +126,8 @@ fn without_generation_tags(source: &str) -> String {
 /// Always Friday 26 July 2024, the default of LLaMA 3.1's template, so that the tokens of a
 /// conversation do not depend on the day.
 fn strftime_now(format: &str) -> String {
-    let (mut date, mut letters) = (String::new(), format.chars());
+    let mut date = String::new();
+    let mut letters = format.chars();
     while let Some(letter) = letters.next() {
         if letter != '%' {
             date.push(letter);

@@ -9,8 +9,8 @@ use serde_json::Value as Json;
 
 use super::marks::ESCAPES;
 
-/// Beyond that of any record, and shallow enough for the stack.
-const MOST_DEPTH: usize = 256;
+/// Deeper than any record, and shallow enough for the stack.
+const MAX_DEPTH: usize = 256;
 /// The rate at which the engine charges for its own `tojson`.
 const BYTES_PER_FUEL: u64 = 4;
 
@@ -65,8 +65,8 @@ pub fn is_number(value: &Value) -> bool {
 /// The options of Python's `json.dumps`.
 #[derive(Default)]
 struct Dumps {
-    /// Writing stops here: a list that holds another twice, again and again, takes no memory.
-    most_bytes: usize,
+    /// The output limit. A list that is repeatedly nested in itself takes no memory but prints huge.
+    max_bytes: usize,
     indent: Option<usize>,
     separators: Option<(String, String)>,
     sort_keys: bool,
@@ -85,7 +85,7 @@ pub fn compact_json(value: &Json) -> String {
 
 fn one_line(value: &Json, separators: Option<(String, String)>) -> String {
     let text = |text: &str| Value::from(text);
-    let dumps = Dumps { most_bytes: usize::MAX, separators, ..Dumps::default() };
+    let dumps = Dumps { max_bytes: usize::MAX, separators, ..Dumps::default() };
     dumps.text(&from_json(value, &text, &text)).unwrap_or_else(|| value.to_string())
 }
 
@@ -93,7 +93,7 @@ pub fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<String, E
     let fuel = state.fuel_levels().map_or(0, |(_, remaining)| remaining);
     let separators: Option<Vec<String>> = options.get("separators")?;
     let dumps = Dumps {
-        most_bytes: (fuel * BYTES_PER_FUEL) as usize,
+        max_bytes: (fuel * BYTES_PER_FUEL) as usize,
         indent: options.get("indent")?,
         separators: separators.and_then(|pair| Some(<[_; 2]>::try_from(pair).ok()?.into())),
         sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
@@ -105,7 +105,7 @@ pub fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<String, E
 }
 
 impl Dumps {
-    /// Nothing if it is too long or too deep.
+    /// `None` if the output is too long or too deep.
     fn text(&self, value: &Value) -> Option<String> {
         let mut out = String::new();
         self.write(value, 0, &mut out)?;
@@ -122,12 +122,12 @@ impl Dumps {
             }
             _ => self.write_string(&value.to_string(), out),
         }
-        (out.len() <= self.most_bytes).then_some(())
+        (out.len() <= self.max_bytes).then_some(())
     }
 
     fn write_items(&self, value: &Value, depth: usize, out: &mut String) -> Option<()> {
         let width = self.indent.unwrap_or(0).saturating_mul(depth + 1);
-        if depth > MOST_DEPTH || width > self.most_bytes.saturating_sub(out.len()) {
+        if depth > MAX_DEPTH || width > self.max_bytes.saturating_sub(out.len()) {
             return None;
         }
         let is_map = value.kind() == ValueKind::Map;

@@ -6,12 +6,12 @@ use crate::text::tokenizer::Place;
 
 #[derive(Default)]
 pub struct Layout {
-    /// Free of marks.
+    /// The rendered text, with the marks removed.
     pub text: String,
     /// Where the tokenizer is interrupted, in order.
     pub cuts: Vec<Cut>,
     /// Where the messages' texts came out, in order.
-    pub texts: Vec<Text>,
+    pub texts: Vec<TextSpan>,
     /// The marked texts that did not come out, each with its message.
     pub lost: Vec<(usize, Part)>,
     /// The messages that a named template trains, each with the byte at which that begins.
@@ -26,27 +26,26 @@ pub struct Cut {
     pub next: Place,
 }
 
-/// Which of a message's texts.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Part {
     Content,
     Reasoning,
     /// A call's name, or a string in its arguments or in a result.
-    Datum,
+    Json,
 }
 
 #[derive(Clone, Copy)]
-pub struct Text {
+pub struct TextSpan {
     pub message: usize,
     pub part: Part,
     /// `None` if the template dropped the beginning.
     pub start: Option<usize>,
     pub end: usize,
-    /// Whether it is a copy, as a call's name is that stands beside a result.
+    /// Whether it repeats an earlier text, as when a call's name is shown beside its result.
     pub is_repeat: bool,
 }
 
-impl Text {
+impl TextSpan {
     pub fn bytes(&self) -> Range<usize> {
         self.start.unwrap_or(self.end)..self.end
     }
@@ -54,7 +53,7 @@ impl Text {
 
 impl Layout {
     /// Where each text of `message` came out, copies aside.
-    pub fn texts_of(&self, message: usize) -> impl Iterator<Item = &Text> {
+    pub fn texts_of(&self, message: usize) -> impl Iterator<Item = &TextSpan> {
         self.texts.iter().filter(move |text| text.message == message && !text.is_repeat)
     }
 
@@ -108,7 +107,7 @@ impl Cut {
     }
 }
 
-impl Text {
+impl TextSpan {
     fn shift(&mut self, to: impl Fn(usize) -> usize) {
         (self.start, self.end) = (self.start.map(&to), to(self.end));
     }

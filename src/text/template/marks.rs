@@ -9,7 +9,7 @@ use std::ops::{Range, RangeInclusive};
 
 use anyhow::{Context, Result};
 
-use super::layout::{Layout, Part, Text};
+use super::layout::{Layout, Part, TextSpan};
 use super::think::CLOSE;
 use crate::text::Conversation;
 use crate::text::tokenizer::{AddedToken, Matcher, Place};
@@ -83,7 +83,8 @@ pub struct Marks<'a> {
 
 impl<'a> Marks<'a> {
     pub fn new(conversation: &Conversation, control: &'a Control) -> Result<Self> {
-        let (mut used, mut bytes) = (HashSet::new(), 0);
+        let mut used = HashSet::new();
+        let mut bytes = 0;
         for text in conversation.texts() {
             bytes += text.len();
             // Most texts have no character of four bytes, which is quick to see.
@@ -109,7 +110,8 @@ impl<'a> Marks<'a> {
     /// `text`, with the control tokens that it spells marked as text. An empty mark hides each
     /// `</think>`, at which a template would throw the text before it away.
     pub fn literal<'t>(&self, text: &'t str) -> Cow<'t, str> {
-        let (mut marked, mut done) = (String::new(), 0);
+        let mut marked = String::new();
+        let mut done = 0;
         for (found, token) in self.control.tokens.find_in(text) {
             if !self.control.in_data && token.span(text, found.clone(), 0).is_some() {
                 marked.push_str(&text[done..found.start]);
@@ -134,7 +136,8 @@ impl<'a> Marks<'a> {
         }
         let (before, after) = (text.len() - text.trim_start().len(), text.trim_end().len());
         let (before, core, after) = (&text[..before], self.literal(core), &text[after..]);
-        let (escape, id) = (self.escape, self.given.borrow().len());
+        let escape = self.escape;
+        let id = self.given.borrow().len();
         self.given.borrow_mut().push((message, part));
         format!(
             "{before}{escape}{TEXT_START}{id}{escape}{core}{escape}{TEXT_END}{id}{escape}{after}"
@@ -147,11 +150,13 @@ impl<'a> Marks<'a> {
         let given = self.given.into_inner();
         let mut places = vec![Vec::new(); given.len()];
         let mut parts = rendered.split(self.escape);
-        let (mut open, mut literal) = (None, false);
+        let mut open = None;
+        let mut literal = false;
         while let Some(part) = parts.next() {
             self.control.copy(part, |found| literal && found.start == 0, &mut layout);
             let mut code = parts.next().unwrap_or_default().chars();
-            let (kind, at) = (code.next(), layout.text.len());
+            let kind = code.next();
+            let at = layout.text.len();
             literal = kind == Some(LITERAL);
             match (kind, code.as_str().parse::<usize>()) {
                 (Some(TEXT_START), Ok(id)) => open = Some((id, at)),
@@ -159,18 +164,18 @@ impl<'a> Marks<'a> {
                     let start = open.take().filter(|open| open.0 == id).map(|open| open.1);
                     let (message, part) = given[id];
                     places[id].push(layout.texts.len());
-                    layout.texts.push(Text { message, part, start, end: at, is_repeat: true });
+                    layout.texts.push(TextSpan { message, part, start, end: at, is_repeat: true });
                 }
                 (Some(TRAINED), Ok(message)) => layout.trained.push((message, at)),
                 (Some(APART), _) => layout.push_cut(at, Place::Start),
                 _ => {}
             }
         }
-        // A template that looks up a result's call by an id may show a later call's name early. So a
-        // datum is at home where it first comes out after the text that was given before it.
+        // A template that looks up a result's call by id may show a later call's name early. So a
+        // value's own position is its first occurrence after the text that precedes it.
         let mut previous = 0;
         for (places, (message, part)) in places.iter().zip(given) {
-            let later = places.iter().find(|&&place| part == Part::Datum && place > previous);
+            let later = places.iter().find(|&&place| part == Part::Json && place > previous);
             match later.or(places.first()) {
                 Some(&home) => (layout.texts[home].is_repeat, previous) = (false, home),
                 None => layout.lost.push((message, part)),

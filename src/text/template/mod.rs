@@ -1,12 +1,11 @@
-//! Conversations to tokens.
+//! Turns conversations into tokens.
 //!
-//! Every template is Jinja, the named ones included. `probe` learns its habits, and `entries` and
-//! `context` shape a conversation to them. That is rendered with marks around its texts (`marks`),
-//! the marks say which bytes are whose (`layout`, `spans`), and the tokens take the part of the
-//! bytes that they cover. So no answer is ever searched for. `thinking` restores what reasoning
-//! templates drop, and `net` checks the result.
+//! Every template is Jinja, the named ones included. `probe` learns what it supports, and `entries`
+//! and `context` shape a conversation to suit. The conversation is rendered with marks around its
+//! texts (`marks`), which show whose bytes are whose (`layout`, `spans`), and each token is labelled
+//! by the bytes that it covers. So no answer is ever searched for. `thinking` restores the reasoning
+//! that templates drop, and `verify` checks the result.
 
-mod backstop;
 mod choice;
 mod context;
 mod defaults;
@@ -17,7 +16,6 @@ mod json;
 mod layout;
 mod marks;
 mod named;
-mod net;
 mod probe;
 mod rendered;
 mod spans;
@@ -25,6 +23,8 @@ mod support;
 mod think;
 mod thinking;
 mod unread;
+mod verify;
+mod watchdog;
 
 use std::sync::Arc;
 
@@ -32,7 +32,7 @@ use anyhow::{Context as _, Result};
 
 use super::tokenizer::{AddedToken, Place, Tokens};
 use super::{Conversation, Encoded, Message, Role, Tokenizer};
-use context::Context;
+use context::Variables;
 pub use defaults::Defaults;
 use entries::Entry;
 pub use entries::leaves_thought_open;
@@ -54,7 +54,6 @@ pub struct Template {
     name: &'static str,
     /// The file that it was read from, if the arguments name one.
     file: Option<String>,
-    /// Why it was taken.
     reason: &'static str,
     defaults: Defaults,
     notes: Vec<String>,
@@ -66,10 +65,10 @@ pub struct Template {
     supports: [Support; 2],
     answers: Answers,
     thinking: Thinking,
-    /// The frame that announces an answer, without white space at its ends.
-    cue: String,
+    /// The template's text before an answer, trimmed.
+    header: String,
     /// The same for a question.
-    question_cue: String,
+    question_header: String,
 }
 
 impl Template {
@@ -100,13 +99,13 @@ impl Template {
         Ok(Self { reason, ..template })
     }
 
-    /// Messages call it `subject`.
+    /// The model's own template. `subject` names it in error messages.
     fn own(source: String, subject: &str, tokenizer: Arc<Tokenizer>) -> Result<Self> {
         let source = thinking::with_switch(source);
         let control = control_tokens(&tokenizer, &source).cloned().collect();
         let mut template = Self::new(OWN, subject, &source, control, tokenizer)?;
         template.learn_own_frame()?;
-        template.learn_habits()?;
+        template.learn_support()?;
         Ok(template)
     }
 
@@ -129,7 +128,7 @@ impl Template {
         template.answers.label = named.labels_stops_as_eos.then(|| template.tokenizer.eos());
         template.answers.closing.take_if(|_| named.is_bare);
         template.control.in_data = named.is_bare;
-        template.learn_habits()?;
+        template.learn_support()?;
         Ok(template)
     }
 
@@ -151,8 +150,8 @@ impl Template {
             control: Control::new(control)?,
             supports: Default::default(),
             thinking: Thinking::default(),
-            cue: String::new(),
-            question_cue: String::new(),
+            header: String::new(),
+            question_header: String::new(),
             answers: Answers::new(&tokenizer),
             tokenizer,
         })
@@ -163,7 +162,6 @@ impl Template {
         self.name
     }
 
-    /// Its name, and why it was taken.
     pub fn describe(&self) -> String {
         let name = if self.name == OWN { "the model's own" } else { self.name };
         format!("{}, {}", self.file.as_deref().unwrap_or(name), self.reason)
@@ -199,9 +197,9 @@ impl Template {
         let mut entries =
             self.support(conversation).entries(&conversation.messages, conversation)?;
         let mut layout = self.marked_layout(&mut entries, conversation)?;
-        net::check_complete(&layout, &entries)?;
+        verify::check_complete(&layout, &entries)?;
         let (answers, altered) = self.align(&mut layout, &entries, conversation)?;
-        net::check_trained(&layout, &entries, &answers, &altered)?;
+        verify::check_trained(&layout, &entries, &answers, &altered)?;
         let spans = self.answers.spans(&layout, &entries, &answers);
         Ok(Encoded { altered, ..spans::label(self.tokenize(&layout)?, &spans) })
     }
@@ -267,7 +265,7 @@ impl Template {
     ) -> Result<Layout> {
         let marks = Marks::new(conversation, &self.control)?;
         let context =
-            Context { support: self.support(conversation), conversation, marks: &marks, prompt };
+            Variables { support: self.support(conversation), conversation, marks: &marks, prompt };
         let variables = context.variables(entries, marked);
         let mut text = self.jinja.render(variables, entries.len(), marks.bytes)?;
         if prompt && thinking::is_off(conversation) {
@@ -278,7 +276,8 @@ impl Template {
 
     fn tokenize(&self, layout: &Layout) -> Result<Tokens> {
         let mut tokens = Tokens::expecting(&layout.text);
-        let (mut start, mut place) = (0, Place::Start);
+        let mut start = 0;
+        let mut place = Place::Start;
         for cut in &layout.cuts {
             self.tokenizer.append(
                 &layout.text[start..cut.bytes.start],
@@ -296,7 +295,7 @@ impl Template {
     }
 }
 
-/// The special tokens that no text may spell, under the template with this `source`.
+/// The special tokens that data may not produce, under the template with this `source`.
 fn control_tokens<'a>(
     tokenizer: &'a Tokenizer,
     source: &str,

@@ -291,7 +291,6 @@ impl Named {
         Ok(tokens)
     }
 
-    /// The whole Jinja source for `tokenizer`.
     pub fn source(&self, tokenizer: &Tokenizer) -> String {
         let spelled =
             |id: Option<u32>| json!(id.map(|id| tokenizer.spelling(id)).unwrap_or_default());

@@ -1,4 +1,4 @@
-//! Learns a template's habits by rendering a few small conversations.
+//! Learns what a template supports by rendering a few small conversations.
 
 use anyhow::{Context, Result};
 use serde_json::json;
@@ -75,7 +75,6 @@ impl Template {
         Ok((header.to_owned(), prompt[lead.len()..].to_owned()))
     }
 
-    /// The frame that comes before every question.
     fn question_header(&self) -> Result<String> {
         let text = self.rendered(&dialogue(&[User, Assistant, User]))?;
         let before = |question| text.split(question).next().unwrap_or_default().chars().rev();
@@ -115,14 +114,14 @@ impl Template {
         Ok(())
     }
 
-    /// Finds what the template has a form for, and the tokens that end its answers.
-    pub(super) fn learn_habits(&mut self) -> Result<()> {
-        self.cue = self.header()?.0.trim().to_owned();
+    /// Finds the features that the template has syntax for, and the tokens that end its answers.
+    pub(super) fn learn_support(&mut self) -> Result<()> {
+        self.header = self.header()?.0.trim().to_owned();
         let generation_stops = self.answers.stops.clone();
         let stops = self.stops_in(&dialogue(&[User, Assistant, User, Assistant]))?;
         self.answers.stops.clear();
         self.add_stops(stops.into_iter().rev().chain(generation_stops));
-        self.question_cue = self.question_header()?.trim().to_owned();
+        self.question_header = self.question_header()?.trim().to_owned();
         self.learn_prefills()?;
         self.learn_reasoning();
 
@@ -172,7 +171,9 @@ impl Template {
         };
         self.thinking.prefills = !(prefills.concat() + closer).is_empty();
         self.thinking.closer = closer.to_owned();
-        if self.thinking.prefills && !self.cue.is_empty() && thinking::has_fixed_cue(&self.exported)
+        if self.thinking.prefills
+            && !self.header.is_empty()
+            && thinking::has_fixed_prompt(&self.exported)
         {
             let [unset, on, off] = prefills;
             self.thinking.fixed = Some([unset, on, off + &self.thinking.closer]);
@@ -228,7 +229,8 @@ impl Template {
     fn learn_calls(&mut self, sample: &impl Fn(&[Role]) -> Conversation) {
         let mut called = sample(&[User, FunctionCall]);
         let mut answered = sample(&[User, FunctionCall, Observation, Assistant]);
-        let (plain, known) = (*self.support(&called), self.answers.stops.len());
+        let plain = *self.support(&called);
+        let known = self.answers.stops.len();
         let forms = [(false, false), (true, false), (false, true), (true, true)];
         let forms = forms.map(|(encoded, null_content)| Some(Calls { encoded, null_content }));
         // GLM's templates turn any role into `<|role|>`, and `<|tool|>` is no token of theirs.

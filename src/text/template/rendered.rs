@@ -21,11 +21,11 @@ impl Template {
         if tokens.peek().is_some_and(|(bytes, _)| bytes.start == 0) {
             let layout = self.control.layout(text);
             let markers = layout.tokens_in(0..text.len()).filter(|(_, id)| is_marker(*id));
-            return self.has_cue(text) || markers.count() > 1;
+            return self.has_header(text) || markers.count() > 1;
         }
         // Vicuna's turns, say, open with plain words.
-        self.control.tokens.find_in(&self.cue).next().is_none()
-            && self.has_cue(text)
+        self.control.tokens.find_in(&self.header).next().is_none()
+            && self.has_header(text)
             && self.is_ended(text)
     }
 
@@ -43,16 +43,15 @@ impl Template {
         let mut tokens = self.control.tokens.find_in(prompt.trim_start());
         let asked = prompt.strip_suffix(super::think::prefill(prompt)).unwrap_or(prompt).trim_end();
         tokens.next().is_some_and(|(bytes, _)| bytes.start == 0)
-            && asked.contains(&self.question_cue)
-            && !self.cue.is_empty()
-            && (asked.ends_with(&self.cue) || answer.trim_start().starts_with(&self.cue))
+            && asked.contains(&self.question_header)
+            && !self.header.is_empty()
+            && (asked.ends_with(&self.header) || answer.trim_start().starts_with(&self.header))
     }
 
-    fn has_cue(&self, text: &str) -> bool {
-        !self.cue.is_empty() && text.contains(&self.cue)
+    fn has_header(&self, text: &str) -> bool {
+        !self.header.is_empty() && text.contains(&self.header)
     }
 
-    /// Whether a text may end with token `id`.
     pub fn ends_text(&self, id: u32) -> bool {
         self.stop_tokens().contains(&id) || id == self.tokenizer.document_end()
     }

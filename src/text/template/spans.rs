@@ -1,4 +1,4 @@
-//! Which bytes of a rendered conversation play which part, and so which tokens do.
+//! Assigns a kind to each byte of a rendered conversation, and so to each token.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use crate::text::tokenizer::Tokens;
 use crate::text::{Encoded, Kind, Role, Tokenizer};
 
 /// The bytes from the end of the span before up to `end`.
-pub struct Span {
+pub struct ByteSpan {
     end: usize,
     kind: Kind,
     turn: usize,
@@ -46,7 +46,7 @@ pub struct Answer {
 
 /// Where a message came out.
 #[derive(Clone, Default)]
-struct Found {
+struct Extent {
     /// From the first of its texts to the last.
     all: Option<Range<usize>>,
     /// The same for its words and reasoning alone.
@@ -58,7 +58,7 @@ struct Found {
     trained: Option<usize>,
 }
 
-impl Found {
+impl Extent {
     fn first_mark(&self) -> Option<usize> {
         self.trained.or(self.all.as_ref().map(|bytes| bytes.start))
     }
@@ -92,7 +92,8 @@ impl Answers {
             limits[index] = mark.unwrap_or(usize::MAX).min(limits[index + 1]);
         }
 
-        let (mut cursor, mut answers) = (0, Vec::new());
+        let mut cursor = 0;
+        let mut answers = Vec::new();
         for (index, (entry, found)) in entries.iter().zip(&found).enumerate() {
             let text_end = found.all.as_ref().map_or(cursor, |bytes| bytes.end.max(cursor));
             if !entry.role.is_answer() {
@@ -122,12 +123,13 @@ impl Answers {
         Ok(answers)
     }
 
-    /// Spans that cover `layout`.
-    pub fn spans(&self, layout: &Layout, entries: &[Entry], answers: &[Answer]) -> Vec<Span> {
+    pub fn spans(&self, layout: &Layout, entries: &[Entry], answers: &[Answer]) -> Vec<ByteSpan> {
         let found = locate(layout, entries.len());
-        let (mut parts, mut answer_ends) = (Vec::new(), Vec::new());
+        let mut parts = Vec::new();
+        let mut answer_ends = Vec::new();
         for Answer { entry, bytes, stop, is_trained } in answers {
-            let (found, is_call) = (&found[*entry], entries[*entry].role == Role::FunctionCall);
+            let found = &found[*entry];
+            let is_call = entries[*entry].role == Role::FunctionCall;
             answer_ends.push(stop.as_ref().map_or(bytes.end, |(bytes, _)| bytes.end));
             if !is_trained {
                 parts.extend(found.words.clone().map(|words| (words, Kind::Prompt)));
@@ -168,7 +170,7 @@ impl Answers {
         &self,
         layout: &Layout,
         before: Range<usize>,
-        found: &Found,
+        found: &Extent,
         entry: &Entry,
         prompt: impl Fn() -> Option<String>,
     ) -> Option<usize> {
@@ -216,11 +218,11 @@ impl Answers {
     }
 }
 
-fn locate(layout: &Layout, messages: usize) -> Vec<Found> {
-    let mut found = vec![Found::default(); messages];
+fn locate(layout: &Layout, messages: usize) -> Vec<Extent> {
+    let mut found = vec![Extent::default(); messages];
     for text in layout.texts.iter().filter(|text| !text.is_repeat) {
         let found = &mut found[text.message];
-        if text.part != Part::Datum {
+        if text.part != Part::Json {
             found.is_mixed |= found.all != found.words;
             found.words.get_or_insert(text.bytes()).end = text.end;
         }
@@ -238,15 +240,16 @@ fn locate(layout: &Layout, messages: usize) -> Vec<Found> {
 }
 
 /// Puts `parts` in order and fills the gaps with frame.
-fn cover(mut parts: Vec<(Range<usize>, Kind)>, answer_ends: &[usize]) -> Vec<Span> {
+fn cover(mut parts: Vec<(Range<usize>, Kind)>, answer_ends: &[usize]) -> Vec<ByteSpan> {
     parts.retain(|(bytes, _)| !bytes.is_empty());
     parts.sort_by_key(|(bytes, _)| bytes.start);
-    let (mut spans, mut done) = (Vec::with_capacity(parts.len() * 2 + 1), 0);
+    let mut spans = Vec::with_capacity(parts.len() * 2 + 1);
+    let mut done = 0;
     let last_turn = answer_ends.len().saturating_sub(1);
     let mut extend = |end: usize, kind| {
         if end > done {
             let turn = answer_ends.partition_point(|&answer| answer <= done).min(last_turn);
-            spans.push(Span { end, kind, turn });
+            spans.push(ByteSpan { end, kind, turn });
             done = end;
         }
     };
@@ -260,8 +263,8 @@ fn cover(mut parts: Vec<(Range<usize>, Kind)>, answer_ends: &[usize]) -> Vec<Spa
 
 /// Gives each token the part of the bytes that it covers. One that covers several is trained if
 /// any of them is, and otherwise counts as frame, so that cutting a prompt leaves the frame whole.
-pub fn label(tokens: Tokens, spans: &[Span]) -> Encoded {
-    let weight = |span: &&Span| match span.kind {
+pub fn label(tokens: Tokens, spans: &[ByteSpan]) -> Encoded {
+    let weight = |span: &&ByteSpan| match span.kind {
         Kind::System | Kind::Prompt => 0,
         Kind::Frame => 1,
         Kind::AnswerFrame => 2,
@@ -271,7 +274,8 @@ pub fn label(tokens: Tokens, spans: &[Span]) -> Encoded {
     };
     let mut encoded =
         Encoded { ids: tokens.ids, pieces: Vec::with_capacity(spans.len()), ..Encoded::default() };
-    let (mut first, mut start) = (0, 0);
+    let mut first = 0;
+    let mut start = 0;
     for end in tokens.ends {
         first += spans[first..].iter().take_while(|span| span.end <= start).count();
         let last = first + spans[first..].iter().take_while(|span| span.end < end).count();

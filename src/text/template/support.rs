@@ -1,4 +1,4 @@
-//! What a template has a form of its own for. All else reaches it as plain messages.
+//! The features that a template has syntax for. Everything else reaches it as plain messages.
 
 use serde_json::Value;
 

@@ -31,8 +31,10 @@ impl<'a> Thought<'a> {
             None if ends_line && !inside.contains(OPEN) => inside,
             None => return None,
         };
-        let (text, rest) = (text.trim_start_matches('\n'), after.trim_start_matches('\n'));
-        let (start, text) = (inside.len() - text.len(), text.trim_end_matches('\n'));
+        let text = text.trim_start_matches('\n');
+        let rest = after.trim_start_matches('\n');
+        let start = inside.len() - text.len();
+        let text = text.trim_end_matches('\n');
         let closing = &answer[start + text.len()..answer.len() - rest.len()];
         Some((Self { opening: &answer[..start], text, closing, is_inline: true }, rest))
     }
@@ -64,7 +66,7 @@ pub fn lead(answer: &str) -> &str {
     &answer[..answer.len() - after.len()]
 }
 
-/// Whether `tags` leave the model no room to reason.
+/// Whether `tags` close the block, so that the model cannot reason.
 pub fn is_closed(tags: &str) -> bool {
     tags.trim_end().ends_with(CLOSE)
 }

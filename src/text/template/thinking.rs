@@ -1,8 +1,8 @@
 //! Makes a rendered answer follow the prompt that it gets in use, with all of its reasoning.
 //!
-//! Reasoning templates are written for prompts. They drop the reasoning of answers that they take
-//! for history, and end the generation prompt with tags that a finished answer lacks. The last
-//! answer is mended in place. An earlier one is only reported: mending it would change the prompt
+//! Reasoning templates are written for prompts. They drop the reasoning of answers that they take for
+//! history, and end the generation prompt with tags that a finished answer lacks. The last answer is
+//! repaired in place. An earlier one is only reported, because repairing it would change the prompts
 //! of those after it.
 
 use anyhow::{Result, ensure};
@@ -45,12 +45,12 @@ impl Thinking {
 
 /// Whether `source` ends with all that it writes for a generation prompt, and that reads only the
 /// switch.
-pub fn has_fixed_cue(source: &str) -> bool {
+pub fn has_fixed_prompt(source: &str) -> bool {
     const ASKS: &str = "add_generation_prompt";
     let start = source.find(ASKS).and_then(|at| source[..at].rfind("{%"));
-    start.map(|at| source.split_at(at)).is_some_and(|(turns, cue)| {
+    start.map(|at| source.split_at(at)).is_some_and(|(turns, end)| {
         let is_known = |name: &String| name == ASKS || name == SWITCH;
-        !turns.contains(SWITCH) && jinja::variables(cue).is_some_and(|all| all.iter().all(is_known))
+        !turns.contains(SWITCH) && jinja::variables(end).is_some_and(|all| all.iter().all(is_known))
     })
 }
 
@@ -86,7 +86,7 @@ impl Template {
         let known = self.thinking.known_prefill(conversation).map(str::to_owned);
         let last_prompt = known.or_else(|| prompt(last)).unwrap_or_default();
         let prefill = think::prefill(&last_prompt);
-        if self.mend(layout, &answers[last], entries, conversation, prefill)? {
+        if self.repair(layout, &answers[last], entries, conversation, prefill)? {
             answers = self.answers.place(layout, entries, prompt)?;
         }
         give(layout, &mut answers[last], prefill);
@@ -118,8 +118,8 @@ impl Template {
         Ok((answers, altered))
     }
 
-    /// Writes what the start of `answer` lacks, and tells whether it lacked anything.
-    fn mend(
+    /// Inserts what the start of `answer` lacks, and returns whether anything was missing.
+    fn repair(
         &self,
         layout: &mut Layout,
         answer: &Answer,
@@ -170,7 +170,7 @@ fn loses_reasoning(layout: &Layout, answer: &Answer, entries: &[Entry]) -> bool 
     })
 }
 
-/// Takes the `prefill` out of what is trained.
+/// Excludes the `prefill` from the loss.
 fn give(layout: &mut Layout, answer: &mut Answer, prefill: &str) {
     let text = layout.text[answer.bytes.clone()].trim_start();
     if let Some(rest) = text.strip_prefix(prefill).filter(|_| !prefill.is_empty()) {

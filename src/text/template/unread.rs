@@ -1,4 +1,4 @@
-//! What a record holds that plays no part in its tokens.
+//! Finds the fields of a record that the template ignores.
 
 use super::entries::words;
 use super::thinking::{self, SWITCH};
@@ -9,7 +9,6 @@ use crate::text::Conversation;
 const SUBSCRIPTS: [&str; 5] = [".", "['", "[\"", "get('", "get(\""];
 
 impl Template {
-    /// Phrases for the tally.
     pub fn unread(&self, conversation: &Conversation) -> Vec<String> {
         let phrase = |what: &str, name: &str| {
             format!("the {what} {:?} has no effect", String::from_iter(name.chars().take(60)))

@@ -9,7 +9,6 @@ pub struct StepReport {
     pub loss: f64,
     /// Before clipping.
     pub grad_norm: f64,
-    /// The norm after clipping, if the step was clipped.
     pub clipped_norm: Option<f64>,
     pub learning_rate: f64,
     /// Further values, such as `rewards/margins`. Like the loss, they are logged as their mean

@@ -1,8 +1,8 @@
-//! Ends the program when a template gets past the engine's count of steps.
+//! Ends the program when a template exceeds a limit that the engine's step count cannot enforce.
 //!
-//! A list that holds itself twice, again and again, takes few steps to build and forever to print,
-//! and a deep one overflows the stack. Neither can be interrupted. Templates run before training
-//! starts, so no work is lost.
+//! A list that is repeatedly nested in itself takes few steps to build and forever to print, and a
+//! deep one overflows the stack. Neither can be interrupted. Templates run before training starts, so
+//! no work is lost.
 
 use std::cell::Cell;
 use std::mem::zeroed;
@@ -14,10 +14,8 @@ use std::time::Duration;
 use crate::panics::lock;
 
 const TICK: Duration = Duration::from_millis(100);
-/// The exit status of bad input.
-const STATUS: i32 = 2;
+const BAD_INPUT_STATUS: i32 = 2;
 
-/// A thread that renders.
 struct Renderer {
     clock: libc::clockid_t,
     task: Mutex<Option<Task>>,
@@ -35,12 +33,12 @@ static RENDERERS: Mutex<Vec<Weak<Renderer>>> = Mutex::new(Vec::new());
 static ON_FAULT: OnceLock<libc::sigaction> = OnceLock::new();
 
 thread_local! {
-    static OWN: Arc<Renderer> = enrol();
-    /// That of the thread's task, for the handlers of signals.
+    static OWN: Arc<Renderer> = register_thread();
+    /// The name of the template that this thread is rendering, for the signal handlers.
     static SUBJECT: Cell<Option<&'static str>> = const { Cell::new(None) };
 }
 
-/// Runs `work` for the template that messages call `subject`. It may take so much processor time.
+/// Runs `work` within `limit` of CPU time. `subject` names the template in error messages.
 pub fn within<T>(subject: &'static str, limit: Duration, work: impl FnOnce() -> T) -> T {
     OWN.with(|own| {
         *lock(&own.task) = Some(Task { subject, start: own.time(), limit });
@@ -69,7 +67,7 @@ impl Renderer {
     }
 }
 
-fn enrol() -> Arc<Renderer> {
+fn register_thread() -> Arc<Renderer> {
     static START: Once = Once::new();
     START.call_once(|| {
         // Rust aborts when memory runs out.
@@ -85,7 +83,7 @@ fn enrol() -> Arc<Renderer> {
             ON_FAULT.get_or_init(|| rusts);
             libc::sigaction(libc::SIGSEGV, &ours, null_mut());
         }
-        let _ = std::thread::Builder::new().name("backstop".into()).spawn(watch);
+        let _ = std::thread::Builder::new().name("template watchdog".into()).spawn(watch);
     });
     let renderer = Arc::new(Renderer { clock: own_clock(), task: Mutex::default() });
     lock(&RENDERERS).push(Arc::downgrade(&renderer));
@@ -94,14 +92,14 @@ fn enrol() -> Arc<Renderer> {
 
 extern "C" fn on_fault(signal: libc::c_int) {
     refuse_own("depth, which is what a thread's stack holds (2 MB or more)");
-    // No template's: the instruction faults again, and then meets Rust's handler.
+    // The fault is not a template's. The instruction will fault again and reach Rust's handler.
     if let Some(rusts) = ON_FAULT.get() {
         // SAFETY: the pointer is to a static.
         unsafe { libc::sigaction(signal, rusts, null_mut()) };
     }
 }
 
-/// The processor time of this thread, as others can read it; elsewhere than on Linux, all time.
+/// A clock of this thread's CPU time that other threads can read; wall time outside Linux.
 fn own_clock() -> libc::clockid_t {
     #[allow(unused_mut)]
     let mut clock = libc::CLOCK_MONOTONIC;
@@ -136,15 +134,15 @@ fn refuse_own(limit: &str) {
 }
 
 fn refuse(subject: &str, limit: &str) -> ! {
-    // Several threads may get here at once, and one is to speak.
+    // Several threads may get here at once, and only one may print.
     static SPEAKS: AtomicBool = AtomicBool::new(false);
     while SPEAKS.swap(true, Ordering::Relaxed) {
         std::hint::spin_loop();
     }
-    let cure = "; look in it for a list that keeps growing, or an endless expression\n";
-    for part in ["error: ", subject, " passes the limit of ", limit, cure] {
+    let advice = "; look in it for a list that keeps growing, or an endless expression\n";
+    for part in ["error: ", subject, " passes the limit of ", limit, advice] {
         // SAFETY: the pointer and length are those of a string.
         unsafe { libc::write(libc::STDERR_FILENO, part.as_ptr().cast(), part.len()) };
     }
-    signal_hook::low_level::exit(STATUS)
+    signal_hook::low_level::exit(BAD_INPUT_STATUS)
 }

@@ -11,8 +11,8 @@ const SWITCHES: [&str; 2] = ["train", "trainable"];
 
 impl Recogniser<'_> {
     /// Whether a weight or a switch of the record says that it is not to be learnt.
-    pub(super) fn is_weightless(&self, record: Field, shape: Shape) -> Result<bool> {
-        let is_off = |field: Field| field.truth() == Some(false);
+    pub(super) fn has_zero_weight(&self, record: Field, shape: Shape) -> Result<bool> {
+        let is_off = |field: Field| field.boolean() == Some(false);
         if self.unread(&record, &WEIGHTS).chain(self.unread(&record, &SWITCHES)).any(is_off) {
             return Ok(true);
         }
@@ -25,30 +25,31 @@ impl Recogniser<'_> {
                 && matches!(shape, Shape::Messages | Shape::Instruction | Shape::Pair)
                 && !self.layout.names_answer()
             {
-                let cure = self.overruling(record, shape);
+                let advice = self.overruling(record, shape);
                 return Err(field.error(format_args!(
-                    "a record is trained or not, so its weight is 0 or 1; if this is no weight, {cure}"
+                    "a record is trained or not, so its weight is 0 or 1; if this is no weight, {advice}"
                 )));
             }
         }
         Ok(false)
     }
 
-    /// The record's messages, under its list of a flag for each.
+    /// The record's messages, with its per-message loss mask applied.
     pub(super) fn masked_messages(&self, record: Field) -> Result<Vec<Turn>> {
         let listed = record.required(&self.layout.messages)?;
         let mut entries = listed.items(|item| messages::entry(item, self.layout))?;
         for mask in self.unread(&record, &WEIGHTS).filter(|&field| is_list(field)) {
             let flags =
-                mask.items(|it| it.truth().ok_or_else(|| it.expected("0, 1, true or false")))?;
+                mask.items(|it| it.boolean().ok_or_else(|| it.expected("0, 1, true or false")))?;
             if flags.len() != entries.len() {
-                let (flags, messages) = (flags.len(), entries.len());
                 return Err(mask.error(format_args!(
-                    "it has {flags} flags for {messages} messages; give one for each message"
+                    "it has {} flags for {} messages; give one for each message",
+                    flags.len(),
+                    entries.len()
                 )));
             }
             let masked = entries.iter_mut().zip(flags).filter(|&(_, trained)| !trained);
-            masked.flat_map(|(turns, _)| turns).for_each(|turn| turn.weigh(false));
+            masked.flat_map(|(turns, _)| turns).for_each(|turn| turn.set_loss(false));
         }
         Ok(entries.into_iter().flatten().collect())
     }
@@ -62,9 +63,9 @@ impl Recogniser<'_> {
         turns: &[Turn],
     ) -> Result<bool> {
         if let Some(tag) = record.filled(&["kto_tag"]) {
-            return Ok(!tag.truth().ok_or_else(|| tag.expected("true or false"))?);
+            return Ok(!tag.boolean().ok_or_else(|| tag.expected("true or false"))?);
         }
-        let label = self.unread(&record, &["label"]).find(|label| label.truth() == Some(false));
+        let label = self.unread(&record, &["label"]).find(|label| label.boolean() == Some(false));
         let Some(label) = label else { return Ok(false) };
         let answer = turns.last().map_or("", |turn| &turn.message.content);
         let is_kto = shape == Shape::Messages || record.present(&["completion"]).is_some();

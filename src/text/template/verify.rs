@@ -9,7 +9,7 @@ use super::layout::{Layout, Part};
 use super::spans::Answer;
 use crate::text::Role;
 
-const CURE: &str = "change the record, or name another template";
+const ADVICE: &str = "change the record, or name another template";
 
 fn subject(entries: &[Entry], index: usize) -> String {
     match entries[index].role {
@@ -22,14 +22,14 @@ fn subject(entries: &[Entry], index: usize) -> String {
     }
 }
 
-/// Reasoning may be missing here, since that can be mended.
+/// Reasoning may still be missing here, since it is restored later.
 pub fn check_complete(layout: &Layout, entries: &[Entry]) -> Result<()> {
     let lost = layout.lost.iter().filter(|(_, part)| *part != Part::Reasoning);
-    // What is trained matters most.
+    // Answers are checked first, since they matter most.
     if let Some(&(index, part)) = lost.min_by_key(|(index, _)| !entries[*index].role.is_answer()) {
-        let is_call = part == Part::Datum && entries[index].role.is_answer();
+        let is_call = part == Part::Json && entries[index].role.is_answer();
         let what = if is_call { "a tool call or an argument in " } else { "" };
-        bail!("the template leaves out {what}{}; {CURE}", subject(entries, index));
+        bail!("the template leaves out {what}{}; {ADVICE}", subject(entries, index));
     }
     Ok(())
 }
@@ -45,19 +45,21 @@ pub fn check_trained(
         if !answer.is_trained || altered.binary_search(&turn).is_ok() {
             continue;
         }
-        let (entry, span, number) = (&entries[answer.entry], &answer.bytes, turn + 1);
+        let entry = &entries[answer.entry];
+        let span = &answer.bytes;
+        let number = turn + 1;
         let first = layout.texts.partition_point(|text| text.end <= span.start);
         let inside = layout.texts[first..].iter().take_while(|text| text.bytes().start < span.end);
         let mut own = 0;
         for text in inside {
             ensure!(
                 text.message == answer.entry,
-                "the template puts {} inside answer {number}, where it would be trained; {CURE}",
+                "the template puts {} inside answer {number}, where it would be trained; {ADVICE}",
                 subject(entries, text.message)
             );
             ensure!(
-                !text.is_repeat || text.part == Part::Datum,
-                "the template writes answer {number} or its reasoning twice; {CURE}"
+                !text.is_repeat || text.part == Part::Json,
+                "the template writes answer {number} or its reasoning twice; {ADVICE}"
             );
             own += usize::from(!text.is_repeat);
         }
@@ -68,7 +70,7 @@ pub fn check_trained(
             own == layout.texts_of(answer.entry).count()
                 && texts.all(|text| holds(&layout.text[span.clone()], text)),
             "the template changes or moves the text of answer {number}, so it would not be trained \
-             as it is written; {CURE}"
+             as it is written; {ADVICE}"
         );
     }
     Ok(())
