@@ -1,4 +1,4 @@
-//! Files that are read whole, each within a limit.
+//! Reading within a limit: whole files, and integers of variable length.
 
 use std::path::Path;
 
@@ -24,4 +24,11 @@ pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
         bytes.drain(..3);
     }
     Ok(bytes)
+}
+
+/// Takes an unsigned LEB128 integer off the front, as Protocol Buffers and Thrift write them.
+pub fn varint(bytes: &mut &[u8]) -> Option<u64> {
+    let last = bytes.iter().take(10).position(|&byte| byte < 0x80)?;
+    let mut digits = bytes.split_off(..=last)?.iter().rev().map(|byte| u64::from(byte & 0x7f));
+    digits.try_fold(0_u64, |value, digit| Some(value.checked_mul(0x80)? | digit))
 }

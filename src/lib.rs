@@ -1,6 +1,6 @@
 //! A LoRA and QLoRA trainer. Each module imports only those listed after it:
 //! `cli`, `train`, `dist`, `report`, `store`, `data`, `text`, `model`, `backend`, `args`, `bounded`,
-//! `panics`, `terminal`.
+//! `diagnostics`, `panics`, `terminal`.
 
 #[macro_use]
 pub mod terminal;
@@ -10,6 +10,7 @@ pub mod backend;
 mod bounded;
 pub mod cli;
 pub mod data;
+mod diagnostics;
 pub mod dist;
 pub mod model;
 mod panics;

@@ -293,6 +293,10 @@ fn logging(s: &Settings) -> Logging {
         tensorboard: is_wanted
             .then(|| folder.unwrap_or(s.get::<PathBuf>("output_dir").join("runs"))),
         progress_bar: !s.get::<bool>("disable_tqdm"),
+        level: match s.get::<String>("log_level").as_str() {
+            "warning" => Some(tracing::Level::WARN),
+            name => name.parse().ok(),
+        },
     }
 }
 

@@ -76,6 +76,8 @@ const TOKENS: KeyType = Whole(2, 1 << 24);
 const BATCH: KeyType = Whole(1, 1 << 20);
 const SEED: KeyType = Whole(0, i64::MAX);
 const STRATEGY: KeyType = Choice(&["steps", "epoch", "no|false"], &[]);
+const LOG_LEVELS: KeyType =
+    Choice(&["passive", "debug|detail", "info", "warning|warn", "error|critical"], &[]);
 const ONLY_NF4: &str =
     "weights are quantised to 4-bit NF4 or not at all; use train_mode qlora or lora";
 const TASKS: KeyType = Choice(
@@ -309,6 +311,8 @@ fn groups() -> Vec<(&'static str, Vec<Key>)> {
             "Where event files go; runs/ in output_dir when not set"),
         key(C, "disable_tqdm", Bool, "false",
             "Print plain lines in place of the progress bar"),
+        key(C, "log_level", LOG_LEVELS, "passive",
+            "Diagnostics on stderr: info times the phases, debug adds details. RUST_LOG overrides it"),
     ]),
     ("Evaluation", vec![
         key(C, "eval_file validation_file eval_data_path", Paths, "",

@@ -268,6 +268,8 @@ pub struct Logging {
     /// The folder for TensorBoard's event files, when they are wanted.
     pub tensorboard: Option<PathBuf>,
     pub progress_bar: bool,
+    /// Of the diagnostics; `None` for none.
+    pub level: Option<tracing::Level>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -6,7 +6,7 @@ use clap::{Arg, ArgMatches};
 use super::flags::{flag, text};
 use crate::dist::Group;
 use crate::model::Storage;
-use crate::model::hub::{Access, Kind, Source};
+use crate::model::hub::{Access, FolderKind, Pretrained};
 use crate::store::adapter::SavedAdapter;
 use crate::train;
 
@@ -20,12 +20,12 @@ pub fn flags() -> [Arg; 2] {
 }
 
 /// Fetches the config of the `named` model, or else of the adapter's base, and returns its name.
-pub fn fetch(named: Option<&str>, adapter: Option<&SavedAdapter>) -> Result<(String, Source)> {
+pub fn fetch(named: Option<&str>, adapter: Option<&SavedAdapter>) -> Result<(String, Pretrained)> {
     let name_or_path = (named.map(str::to_owned))
         .or_else(|| Some(adapter?.origin()?.name_or_path))
         .context("the adapter does not name its base model; give --model")?;
     let access = train::fetch::base_access(&name_or_path, Access::default(), adapter);
-    let source = train::fetch::fetch(&name_or_path, Kind::Model, &access, &Group::alone())
+    let source = train::fetch::fetch(&name_or_path, FolderKind::Model, &access, &Group::alone())
         .context("the base model cannot be had; --model can name it")?;
     Ok((name_or_path, source))
 }

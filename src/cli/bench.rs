@@ -7,9 +7,9 @@ use bytesize::ByteSize;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use serde_json::{Value, json};
 
-use super::flags::{training_keys, training_words};
+use super::flags::{plan_without_inputs, training_keys};
 use super::{Outcome, Phase};
-use crate::args::{Length, Plan};
+use crate::args::Length;
 use crate::backend::{PeakRates, Timed, Workload, cpu};
 use crate::model::Architecture;
 use crate::report::Reporter;
@@ -37,7 +37,7 @@ pub fn command() -> Command {
 
 pub fn run(matches: &ArgMatches) -> Outcome {
     let began = Instant::now();
-    let plan = Plan::from_flags(training_words(matches)).preparing()?;
+    let plan = plan_without_inputs(matches)?;
     let config = matches.get_one::<PathBuf>("config").expect("the config is required");
     let architecture = Architecture::read(config).preparing()?;
     let hardware = Hardware::find(plan.device).preparing()?;

@@ -20,14 +20,17 @@ pub fn training_keys() -> Arg {
     Arg::new(TRAINING_KEYS).num_args(0..).last(true).hide(true)
 }
 
-/// The words that `training_keys` collected, ready for `Plan::from_flags`.
-pub fn training_words(matches: &ArgMatches) -> Vec<String> {
-    matches.get_many(TRAINING_KEYS).into_iter().flatten().cloned().collect()
+/// The plan of a command that has `training_keys`. Its `log_level` applies from here on.
+pub fn plan_without_inputs(matches: &ArgMatches) -> Outcome<Plan> {
+    let words = matches.get_many::<String>(TRAINING_KEYS).into_iter().flatten();
+    let plan = Plan::from_flags(words).preparing()?;
+    crate::diagnostics::follow_log_level(plan.logging.level);
+    Ok(plan)
 }
 
-/// The plan of a command that has `training_keys`, and needs a model and data.
+/// The same for a command that needs a model and data.
 pub fn plan(matches: &ArgMatches) -> Outcome<Plan> {
-    let plan = Plan::from_flags(training_words(matches)).preparing()?;
+    let plan = plan_without_inputs(matches)?;
     plan.require_inputs().preparing()?;
     Ok(plan)
 }

@@ -23,10 +23,10 @@ use crate::args::{self, reference};
 pub use failure::{Failure, Outcome, Phase};
 use flags::TRAINING_KEYS;
 
-type Entry = (fn() -> Command, fn(&ArgMatches) -> Outcome);
+type Subcommand = (fn() -> Command, fn(&ArgMatches) -> Outcome);
 
 /// In the order of the help. `train` runs when no command is named.
-const COMMANDS: &[Entry] = &[
+const COMMANDS: &[Subcommand] = &[
     (train::command, train::run),
     (check::command, check::run),
     (init::command, init::run),
@@ -40,6 +40,7 @@ const COMMANDS: &[Entry] = &[
 
 pub fn main() -> ExitCode {
     crate::panics::install_hook();
+    crate::diagnostics::follow_rust_log();
     let words = std::env::args_os().skip(1).collect();
     match std::panic::catch_unwind(|| dispatch(words)) {
         Ok(Ok(())) => ExitCode::SUCCESS,
@@ -116,7 +117,8 @@ fn arrange(mut words: Vec<OsString>) -> Vec<OsString> {
     let mut commands = COMMANDS.iter().map(|(command, _)| command());
     let Some(command) = commands.find(|command| name == command.get_name()) else { return words };
 
-    let (mut own, mut keys) = (vec![name.clone()], Vec::new());
+    let mut own = vec![name.clone()];
+    let mut keys = Vec::new();
     let mut words = words.into_iter().skip(1);
     while let Some(word) = words.next() {
         let text = word.to_str().unwrap_or_default();

@@ -15,7 +15,7 @@ use super::schedule::Steps;
 use crate::args::{Mode, Objective, Plan};
 use crate::data::{self, Dataset};
 use crate::dist::{Group, Seat};
-use crate::model::hub::{Access, Kind, Source};
+use crate::model::hub::{Access, FolderKind, Pretrained};
 use crate::model::{Architecture, Lora, Spec, Storage, Trained};
 use crate::report::Reporter;
 use crate::store::adapter::{self, SavedAdapter};
@@ -25,7 +25,7 @@ use crate::text::{Template, Tokenizer};
 pub struct Setup {
     pub plan: Plan,
     pub hardware: Hardware,
-    pub base: Source,
+    pub base: Pretrained,
     /// The adapter that the run continues, and its folder.
     pub continued: Option<(SavedAdapter, PathBuf)>,
     /// `None` when the model has no tokenizer, which pre-tokenised data does not need.
@@ -68,11 +68,12 @@ impl Setup {
         let continued = continued.transpose()?;
         let saved = continued.as_ref().map(|(adapter, _)| adapter);
         let stated = Access { revision: commit.or(stated.revision), ..stated };
-        let base = fetch(name, Kind::Model, &base_access(name, stated, saved), group)?;
+        let base = fetch(name, FolderKind::Model, &base_access(name, stated, saved), group)?;
         let architecture = Architecture::read(base.folder())?;
         let adapter_folder = continued.as_ref().map(|(_, folder)| folder.as_path());
         let named = plan.model.tokenizer.as_ref();
-        let named = named.map(|name| fetch(name, Kind::Tokenizer, &access, group)).transpose()?;
+        let named =
+            named.map(|name| fetch(name, FolderKind::Tokenizer, &access, group)).transpose()?;
         let template =
             choose_template(&plan, base.folder(), adapter_folder, named.as_ref(), reporter)?;
 
@@ -207,7 +208,7 @@ fn choose_template(
     plan: &Plan,
     model_folder: &Path,
     adapter_folder: Option<&Path>,
-    named_tokenizer: Option<&Source>,
+    named_tokenizer: Option<&Pretrained>,
     reporter: &mut Reporter,
 ) -> Result<Option<Template>> {
     let tokenizer = match plan.model.tokenizer.as_ref().zip(named_tokenizer) {

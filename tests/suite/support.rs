@@ -62,6 +62,7 @@ pub fn trainer(scratch: &Path) -> Command {
     let mut command = Command::new(on_card().unwrap_or(env!("CARGO_BIN_EXE_trainer").into()));
     command
         .current_dir(scratch)
+        .env_remove("RUST_LOG")
         .env("HF_HUB_OFFLINE", "1")
         .env("HF_HOME", scratch.join("hf"))
         .env("XDG_CACHE_HOME", scratch.join("cache"));

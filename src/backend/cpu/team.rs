@@ -84,7 +84,8 @@ impl Team {
         words: usize,
         work: &(dyn Fn(Arena<'_>, Tasks<'_>) + Sync),
     ) -> Result<()> {
-        let (threads, words) = (self.threads(), words.next_multiple_of(LINE));
+        let threads = self.threads();
+        let words = words.next_multiple_of(LINE);
         let total = u64::from(u32::try_from(count)?);
         for (thread, queue) in self.queues.iter_mut().enumerate() {
             let bound = |thread: usize| (total * thread as u64).div_ceil(threads as u64);

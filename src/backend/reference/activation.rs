@@ -11,23 +11,13 @@ use crate::backend::op::Activation;
 
 fn formula(kind: Activation, x: &Tensor) -> Result<Tensor> {
     Ok(match kind {
-        Activation::SwiGlu => {
-            let width = x.dim(1)? / 2;
-            let (gate, up) = (x.narrow(1, 0, width)?, x.narrow(1, width, width)?);
-            (&gate * sigmoid(&gate)? * up)?
-        }
+        Activation::SwiGlu => candle_nn::ops::swiglu(x)?,
+        // The gradient of candle's own GELU has constants of only six digits.
         Activation::Gelu => {
             let inner = ((x + (x.sqr()? * x)? * 0.044715)? * FRAC_2_PI.sqrt())?;
             ((x * 0.5)? * (inner.tanh()? + 1.0)?)?
         }
     })
-}
-
-/// `eˣ / (eˣ + 1)`, with both terms scaled so that neither overflows.
-fn sigmoid(x: &Tensor) -> Result<Tensor> {
-    let shift = x.detach().relu()?;
-    let power = (x - &shift)?.exp()?;
-    Ok((&power / (&power + shift.neg()?.exp()?)?)?)
 }
 
 pub fn forward(memory: &mut Memory, kind: Activation, x: Matrix, y: Matrix) -> Result<()> {
@@ -42,7 +32,8 @@ pub fn backward(
     dx: Matrix,
 ) -> Result<()> {
     let tape = Tape::new(memory, x)?;
-    let (y, dy) = (formula(kind, &tape.x)?, memory.load(dy)?);
+    let y = formula(kind, &tape.x)?;
+    let dy = memory.load(dy)?;
     let gradient = tape.backward(memory, &y, &dy)?;
     memory.store(dx, &gradient)
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use candle_core::{Device::Cpu, Tensor, WithDType};
+use candle_nn::ops::softmax;
 
 use super::{memory::Memory, tape::Tape};
 use crate::backend::Matrix;
@@ -18,7 +19,8 @@ fn formula(
     cached: usize,
 ) -> Result<Tensor> {
     let Attention { layout, window, slopes, .. } = attention;
-    let (queries, prefix) = (cached..span.len as usize, span.prefix as usize);
+    let queries = cached..span.len as usize;
+    let prefix = span.prefix as usize;
     let sees = |i, j| j < prefix || j <= i && window.is_none_or(|window| i - j < window);
     let visible = tabulate(&queries, |i, j| u8::from(sees(i, j)))?;
     let hidden = Tensor::full(f32::NEG_INFINITY, visible.shape(), &Cpu)?;
@@ -31,7 +33,7 @@ fn formula(
         let v = channels(layout.value_col(layout.kv_head(head)))?;
         let products = (q.matmul(&k.t()?)? / (layout.size as f64).sqrt())?;
         let scores = (products + &distances * f64::from(slopes[head]))?;
-        Ok(softmax(&visible.where_cond(&scores, &hidden)?)?.matmul(&v)?)
+        Ok(softmax(&visible.where_cond(&scores, &hidden)?, 1)?.matmul(&v)?)
     };
     Ok(Tensor::cat(&(0..layout.heads).map(head).collect::<Result<Vec<_>>>()?, 1)?)
 }
@@ -43,11 +45,6 @@ fn tabulate<T: WithDType>(
 ) -> Result<Tensor> {
     let entries = queries.clone().flat_map(|i| (0..queries.end).map(move |j| entry(i, j)));
     Ok(Tensor::from_vec(entries.collect(), (queries.len(), queries.end), &Cpu)?)
-}
-
-fn softmax(scores: &Tensor) -> Result<Tensor> {
-    let powers = scores.broadcast_sub(&scores.detach().max_keepdim(1)?)?.exp()?;
-    Ok(powers.broadcast_div(&powers.sum_keepdim(1)?)?)
 }
 
 fn rows(span: Span) -> Range<usize> {

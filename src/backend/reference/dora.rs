@@ -31,7 +31,8 @@ pub fn scale(memory: &mut Memory, op: Scale) -> Result<()> {
 
 pub fn scale_backward(memory: &mut Memory, gains: Gains, x: Matrix, dy: Matrix) -> Result<()> {
     let mut tape = Tape::new(memory, x)?;
-    let (y, dy) = (scaled(memory, &mut tape, Factor::Gains(gains))?, memory.load(dy)?);
+    let y = scaled(memory, &mut tape, Factor::Gains(gains))?;
+    let dy = memory.load(dy)?;
     let dx = tape.backward(memory, &y, &dy)?;
     memory.store(x, &dx)
 }

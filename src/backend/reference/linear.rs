@@ -17,10 +17,8 @@ fn project(memory: &Memory, tape: &mut Tape, part: Projection, compute: DType) -
         Weight::Dense(dense) => tape.parameter(memory, dense)?,
         Weight::Nf4(quantized) => rounded(&dequantize(memory, quantized)?, compute)?,
     };
-    let mut y = tape.x.matmul(&weight.t()?)?;
-    if let Some(bias) = part.bias {
-        y = y.broadcast_add(&tape.parameter(memory, bias)?)?;
-    }
+    let bias = part.bias.map(|bias| tape.parameter(memory, bias)).transpose()?;
+    let mut y = tape.x.apply(&candle_nn::Linear::new(weight, bias))?;
     if let Some(Adapter { a, b, scale, dropout }) = part.adapter {
         let (a, b) = (tape.parameter(memory, a)?, tape.parameter(memory, b)?);
         let kept = dropout.map_or(Ok(tape.x.clone()), |dropout| drop_out(memory, &tape.x, dropout));
@@ -65,7 +63,8 @@ pub fn backward(
     dx: Option<Matrix>,
 ) -> Result<()> {
     let mut tape = Tape::new(memory, linear.x)?;
-    let (y, dy) = (formula(memory, &mut tape, linear)?, memory.load(dy)?);
+    let y = formula(memory, &mut tape, linear)?;
+    let dy = memory.load(dy)?;
     let gradient = tape.backward(memory, &y, &dy)?;
     dx.map_or(Ok(()), |dx| memory.store(dx, &gradient))
 }

@@ -4,20 +4,24 @@ use anyhow::Result;
 use candle_core::{Device::Cpu, Tensor};
 
 use super::{memory::Memory, tape::Tape};
+use crate::backend::Matrix;
 use crate::backend::op::{CrossEntropy, NO_TARGET};
+
+/// `-log softmax(logits)[target]` for each row, and 0 for a row without a target.
+pub fn row_losses(memory: &Memory, logits: &Tensor, targets: Matrix) -> Result<Tensor> {
+    let targets = Tensor::from_vec(memory.integers(targets), targets.shape(), &Cpu)?;
+    let labelled = targets.ne(NO_TARGET)?;
+    let targets = labelled.where_cond(&targets, &targets.zeros_like()?)?;
+    let losses = candle_nn::ops::log_softmax(logits, 1)?.gather(&targets, 1)?.neg()?;
+    Ok(labelled.where_cond(&losses, &losses.zeros_like()?)?)
+}
 
 pub fn cross_entropy(memory: &mut Memory, op: CrossEntropy) -> Result<()> {
     let mut tape = Tape::new(memory, op.x)?;
     let head = tape.parameter(memory, op.head)?;
     let logits = tape.x.matmul(&head.t()?)?;
     let largest = logits.gather(&logits.argmax_keepdim(1)?, 1)?;
-    let shifted = logits.broadcast_sub(&largest.detach())?;
-
-    let targets = Tensor::from_vec(memory.integers(op.targets), op.targets.shape(), &Cpu)?;
-    let labelled = targets.ne(NO_TARGET)?;
-    let targets = labelled.where_cond(&targets, &targets.zeros_like()?)?;
-    let entropy = (shifted.exp()?.sum_keepdim(1)?.log()? - shifted.gather(&targets, 1)?)?;
-    let entropy = labelled.where_cond(&entropy, &entropy.zeros_like()?)?;
+    let entropy = row_losses(memory, &logits, op.targets)?;
     memory.store(op.losses, &Tensor::cat(&[&entropy, &largest], 1)?)?;
 
     let Some(dx) = op.dx else { return Ok(()) };

@@ -68,7 +68,8 @@ impl Memory {
     }
 
     pub fn sum_rows(&self, op: SumRows) -> Result<Tensor> {
-        let (x, nexts) = (self.load(op.x)?, op.nexts.map_or(Vec::new(), |it| self.integers(it)));
+        let x = self.load(op.x)?;
+        let nexts = op.nexts.map_or(Vec::new(), |it| self.integers(it));
         let sum = |first| {
             let zeros = x.get(0)?.zeros_like()?;
             op.chain(first, &nexts).try_fold(zeros, |sum, row| sum + x.get(row)?)

@@ -2,7 +2,7 @@
 //!
 //! Results are rounded only when they are stored. No backward pass is written out: each comes from
 //! candle's autograd over the forward formula, so it shares no derivation with the fast backends.
-//! candle's fused norm, softmax and rotary operations drop gradients, and are not used.
+//! The formulas are candle-nn's unfused ones where it has them. Its fused ones drop gradients.
 
 mod activation;
 mod attention;
@@ -20,7 +20,7 @@ mod tokens;
 use anyhow::Result;
 
 use super::op::checksum;
-use super::{Backend, BufferId, Checked, DType, Extents, Op, Placement};
+use super::{Backend, BufferId, Checked, Extents, Op, Placement};
 use memory::Memory;
 
 /// The backend that the others are checked against. An index out of range is an error here.
@@ -38,10 +38,6 @@ impl Reference {
 impl Backend for Reference {
     fn name(&self) -> String {
         "reference".into()
-    }
-
-    fn peak_flops(&mut self, _: DType) -> Option<f64> {
-        None
     }
 
     fn allocate(&mut self, buffer: BufferId, bytes: usize, _: Placement) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use candle_core::Tensor;
+use candle_nn::ops::{layer_norm_slow, rms_norm_slow};
 
 use super::{memory::Memory, tape::Tape};
 use crate::backend::Matrix;
@@ -9,13 +10,11 @@ use crate::backend::op::{Norm, NormBackward, NormKind, Skip};
 
 fn formula(memory: &Memory, tape: &mut Tape, norm: Norm) -> Result<Tensor> {
     let runs = tape.x.reshape(((), norm.weight.value.cols))?;
-    let centred = match norm.kind {
-        NormKind::Rms => runs,
-        NormKind::Layer => runs.broadcast_sub(&runs.mean_keepdim(1)?)?,
+    let weight = tape.parameter(memory, norm.weight)?;
+    let mut y = match norm.kind {
+        NormKind::Rms => rms_norm_slow(&runs, &weight, norm.epsilon)?,
+        NormKind::Layer => layer_norm_slow(&runs, &weight, &weight.zeros_like()?, norm.epsilon)?,
     };
-    let spread = (centred.sqr()?.mean_keepdim(1)? + f64::from(norm.epsilon))?.sqrt()?;
-    let mut y = centred.broadcast_div(&spread)?;
-    y = y.broadcast_mul(&tape.parameter(memory, norm.weight)?)?;
     if let Some(bias) = norm.bias {
         y = y.broadcast_add(&tape.parameter(memory, bias)?)?;
     }
@@ -37,7 +36,8 @@ pub fn forward(
 pub fn backward(memory: &mut Memory, op: NormBackward) -> Result<()> {
     let mut tape = Tape::new(memory, op.x)?;
     let y = formula(memory, &mut tape, op.norm)?;
-    let (dy, stream) = (memory.load(op.dy)?, memory.load(op.dx)?);
+    let dy = memory.load(op.dy)?;
+    let stream = memory.load(op.dx)?;
     let dx = match op.skip {
         Skip::None => tape.backward(memory, &y, &dy)?,
         Skip::Around => (stream + tape.backward(memory, &y, &dy)?)?,

@@ -34,7 +34,8 @@ pub fn dequantize(memory: &Memory, weight: Nf4Weight) -> Result<Tensor> {
     let scales = match weight.scales {
         Scales::Plain(scales) => memory.floats(scales),
         Scales::Nested { codes, group_scales, map, offset } => {
-            let (groups, map) = (memory.floats(group_scales), memory.floats(map));
+            let groups = memory.floats(group_scales);
+            let map = memory.floats(map);
             let levels = memory.bytes(codes).iter().map(|&code| map[usize::from(code)]);
             levels
                 .enumerate()

@@ -15,13 +15,13 @@ pub struct Decoded {
     decoder: Decoder,
     consumed: Arc<AtomicU64>,
     ready: Cursor<Vec<u8>>,
-    state: State,
+    state: DecodeState,
     line: u64,
     after_carriage_return: bool,
 }
 
 #[derive(PartialEq)]
-enum State {
+enum DecodeState {
     Reading,
     Finished,
     /// Reported once the text before the bad bytes has been handed out.
@@ -36,7 +36,7 @@ impl Decoded {
             decoder: encoding.new_decoder(),
             consumed,
             ready: Cursor::default(),
-            state: State::Reading,
+            state: DecodeState::Reading,
             line: 1,
             after_carriage_return: false,
         }
@@ -54,9 +54,9 @@ impl Decoded {
         self.file.consume(read);
         self.consumed.fetch_add(read as u64, Ordering::Relaxed);
         self.state = match result {
-            DecoderResult::Malformed(..) => State::Malformed,
-            DecoderResult::InputEmpty if last => State::Finished,
-            _ => State::Reading,
+            DecoderResult::Malformed(..) => DecodeState::Malformed,
+            DecoderResult::InputEmpty if last => DecodeState::Finished,
+            _ => DecodeState::Reading,
         };
         if self.after_carriage_return || text.contains(&b'\r') {
             text.retain_mut(|byte| {
@@ -75,8 +75,8 @@ impl Decoded {
 
 impl Read for Decoded {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.ready.fill_buf()?.is_empty() && self.state != State::Finished {
-            if self.state == State::Malformed {
+        while self.ready.fill_buf()?.is_empty() && self.state != DecodeState::Finished {
+            if self.state == DecodeState::Malformed {
                 return Err(io::Error::other(format!(
                     "line {}: the bytes are not valid {}; set `encoding` to the file's own, such \
                      as gb18030, shift_jis or windows-1252, or save the file as UTF-8",

@@ -6,11 +6,11 @@ use anyhow::{Result, anyhow, bail, ensure};
 use serde_json::Value;
 
 use super::{
-    Body, MAX_DEPTH, MAX_RECORD_BYTES, MAX_VALUES, Raw, Records, TOO_LARGE, TOO_MANY, stream,
+    MAX_DEPTH, MAX_RECORD_BYTES, MAX_VALUES, Raw, RawBody, RawRecords, TOO_LARGE, TOO_MANY, stream,
 };
 
-pub fn records(text: impl BufRead + Send + 'static) -> Records {
-    let mut splitter = Splitter { text, line: 1, open_array: None };
+pub fn records(text: impl BufRead + Send + 'static) -> RawRecords {
+    let mut splitter = RecordSplitter { text, line: 1, open_array: None };
     stream(move || splitter.next_record())
 }
 
@@ -35,14 +35,14 @@ fn syntax_error(error: &serde_json::Error, first_line: u64) -> anyhow::Error {
     anyhow!("the record is not valid JSON: {cause} at line {line}, column {}", error.column())
 }
 
-struct Splitter<R> {
+struct RecordSplitter<R> {
     text: R,
     line: u64,
     /// The line of the `[` that holds the records.
     open_array: Option<u64>,
 }
 
-impl<R: BufRead> Splitter<R> {
+impl<R: BufRead> RecordSplitter<R> {
     fn next_record(&mut self) -> Result<Option<Raw>> {
         while let Some(&byte) = self.text.fill_buf()?.first() {
             match byte {
@@ -91,7 +91,7 @@ impl<R: BufRead> Splitter<R> {
             if end.is_some() && nesting.depth == 0 && !too_large {
                 ensure!(nesting.values <= MAX_VALUES, "line {line}: {TOO_MANY}");
                 self.line += nesting.lines;
-                return Ok(Raw { line, bytes: record.len(), body: Body::Json(record) });
+                return Ok(Raw { line, bytes: record.len(), body: RawBody::Json(record) });
             }
             if end.is_none() && taken > 0 && !too_large {
                 continue;

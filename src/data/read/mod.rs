@@ -63,10 +63,10 @@ pub struct Raw {
     pub line: u64,
     /// About how much memory it takes.
     pub bytes: usize,
-    body: Body,
+    body: RawBody,
 }
 
-enum Body {
+enum RawBody {
     /// Left unparsed, so that the parsing runs on all cores.
     Json(Vec<u8>),
     Fields(Value),
@@ -75,21 +75,21 @@ enum Body {
 impl Raw {
     pub fn long_integers(&self) -> LongIntegers {
         match &self.body {
-            Body::Json(text) => LongIntegers::in_text(text),
-            Body::Fields(fields) => LongIntegers::in_fields(fields),
+            RawBody::Json(text) => LongIntegers::in_text(text),
+            RawBody::Fields(fields) => LongIntegers::in_fields(fields),
         }
     }
 
     pub fn parse(self) -> Result<Value> {
         match self.body {
-            Body::Json(text) => json::parse(&text, self.line),
-            Body::Fields(fields) => Ok(fields),
+            RawBody::Json(text) => json::parse(&text, self.line),
+            RawBody::Fields(fields) => Ok(fields),
         }
     }
 }
 
 /// An error names its line, and nothing after it is to be read.
-pub type Records = Box<dyn Iterator<Item = Result<Raw>> + Send>;
+pub type RawRecords = Box<dyn Iterator<Item = Result<Raw>> + Send>;
 
 /// Streams the records of `file`, and adds the bytes that it has passed to `consumed`.
 pub fn records(
@@ -97,7 +97,7 @@ pub fn records(
     format: Format,
     encoding: &'static Encoding,
     consumed: Arc<AtomicU64>,
-) -> Result<Records> {
+) -> Result<RawRecords> {
     let text = |file, consumed| BufReader::new(Decoded::new(file, encoding, consumed));
     match format {
         Format::Json => Ok(json::records(text(file, consumed))),
@@ -107,7 +107,7 @@ pub fn records(
     }
 }
 
-fn stream(mut next: impl FnMut() -> Result<Option<Raw>> + Send + 'static) -> Records {
+fn stream(mut next: impl FnMut() -> Result<Option<Raw>> + Send + 'static) -> RawRecords {
     Box::new(std::iter::from_fn(move || next().transpose()))
 }
 
@@ -119,7 +119,7 @@ fn bounded_line(text: &mut impl BufRead, number: u64) -> Result<Option<String>> 
     Ok(Some(String::from_utf8(line)?).filter(|line| !line.is_empty()))
 }
 
-fn documents(mut text: impl BufRead + Send + 'static) -> Records {
+fn documents(mut text: impl BufRead + Send + 'static) -> RawRecords {
     let mut line = 0;
     stream(move || {
         loop {
@@ -127,7 +127,7 @@ fn documents(mut text: impl BufRead + Send + 'static) -> Records {
             let Some(document) = bounded_line(&mut text, line)? else { return Ok(None) };
             let document = document.trim_end();
             if !document.is_empty() {
-                let body = Body::Fields(serde_json::json!({ "text": document }));
+                let body = RawBody::Fields(serde_json::json!({ "text": document }));
                 return Ok(Some(Raw { line, bytes: document.len(), body }));
             }
         }

@@ -7,7 +7,9 @@ use anyhow::{Result, bail, ensure};
 use csv::StringRecord;
 use serde_json::{Map, Value};
 
-use super::{Body, MAX_COLUMNS, MAX_RECORD_BYTES, Raw, Records, TOO_LARGE, bounded_line, stream};
+use super::{
+    MAX_COLUMNS, MAX_RECORD_BYTES, Raw, RawBody, RawRecords, TOO_LARGE, bounded_line, stream,
+};
 
 /// A row appended to the file. The parser lets an open quote run to the end in silence, which
 /// would lose every later row; it then swallows this one too, and that shows.
@@ -17,7 +19,7 @@ const READ_AHEAD_BYTES: usize = 1 << 16;
 /// Each record repeats the names.
 const MAX_HEADER_BYTES: usize = 1 << 20;
 
-pub fn records(mut text: impl BufRead + Send + 'static) -> Result<Records> {
+pub fn records(mut text: impl BufRead + Send + 'static) -> Result<RawRecords> {
     let mut lines_above = 0;
     let mut declared = None;
     let header = loop {
@@ -36,7 +38,7 @@ pub fn records(mut text: impl BufRead + Send + 'static) -> Result<Records> {
     let text = Cursor::new(header).chain(text).chain(Cursor::new(format!("\n{END_ROW}\n")));
     let mut builder = csv::ReaderBuilder::new();
     builder.delimiter(separator).has_headers(false).flexible(true);
-    let mut rows = Rows { reader: builder.from_reader(text.take(0)), lines_above };
+    let mut rows = CsvRows { reader: builder.from_reader(text.take(0)), lines_above };
 
     let Some((line, mut header)) = rows.next()? else { return Ok(Box::new(std::iter::empty())) };
     header.truncate(used(&header));
@@ -52,19 +54,19 @@ pub fn records(mut text: impl BufRead + Send + 'static) -> Result<Records> {
     }
     Ok(stream(move || {
         let Some((line, row)) = rows.next()? else { return Ok(None) };
-        let body = Body::Fields(fields(&header, &row, line)?);
+        let body = RawBody::Fields(fields(&header, &row, line)?);
         let bytes =
             row.as_slice().len() + header.as_slice().len() + header.len() * size_of::<Value>();
         Ok(Some(Raw { line, bytes, body }))
     }))
 }
 
-struct Rows<R> {
+struct CsvRows<R> {
     reader: csv::Reader<io::Take<R>>,
     lines_above: u64,
 }
 
-impl<R: Read> Rows<R> {
+impl<R: Read> CsvRows<R> {
     /// The next row that is not blank, and its line.
     fn next(&mut self) -> Result<Option<(u64, StringRecord)>> {
         let mut row = csv::ByteRecord::new();

@@ -22,7 +22,7 @@ use crate::backend::DType;
 /// A model's weights, in order of preference. Each may instead be shards listed in an index.
 pub const WEIGHT_FILES: [&str; 2] = ["model.safetensors", "pytorch_model.bin"];
 
-/// The most that a list of tensors may take, in any format: room for 100,000 of them.
+/// The most that a list of tensors may take, in any format: enough for 100,000 of them.
 const MAX_CONTENTS_BYTES: u64 = 16 << 20;
 
 pub fn index_name(weight_file: &str) -> String {
@@ -45,7 +45,7 @@ pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
 }
 
 /// Where a tensor lies in its file.
-struct Entry {
+struct TensorEntry {
     /// The name of a type that no operation takes, if it is one.
     dtype: Result<DType, String>,
     shape: Vec<usize>,
@@ -57,7 +57,7 @@ struct Entry {
 struct TensorFile {
     path: PathBuf,
     file: File,
-    entries: BTreeMap<String, Entry>,
+    entries: BTreeMap<String, TensorEntry>,
     metadata: BTreeMap<String, String>,
 }
 
@@ -133,7 +133,7 @@ impl Checkpoint {
         const SAMPLE_BYTES: u64 = 1024;
         let mut hasher = blake3::Hasher::new();
         for TensorFile { path, file, entries, .. } in &self.files {
-            for (name, Entry { shape, bytes, .. }) in entries {
+            for (name, TensorEntry { shape, bytes, .. }) in entries {
                 let start =
                     bytes.start + (bytes.end - bytes.start).saturating_sub(SAMPLE_BYTES) / 2;
                 let mut sample = vec![0; SAMPLE_BYTES.min(bytes.end - start) as usize];
@@ -148,8 +148,8 @@ impl Checkpoint {
     /// A hash of every tensor's name, shape and bytes, on all cores.
     pub fn content_hash(&self) -> Result<blake3::Hash> {
         const PIECE_BYTES: usize = 1 << 20;
-        let hash = |(file, (name, entry)): (&TensorFile, (&String, &Entry))| {
-            let stored = Stored { name, entry, file, gathered: OnceLock::new() };
+        let hash = |(file, (name, entry)): (&TensorFile, (&String, &TensorEntry))| {
+            let stored = StoredTensor { name, entry, file, gathered: OnceLock::new() };
             let mut hasher = blake3::Hasher::new();
             hasher.update(format!("{name}{:?}{:?}", entry.shape, entry.strides).as_bytes());
             let length = (entry.bytes.end - entry.bytes.start) as usize;
@@ -171,35 +171,35 @@ impl Checkpoint {
         self.files.iter().find_map(|file| file.metadata.get(key)).map(String::as_str)
     }
 
-    pub fn find(&self, name: &str) -> Option<Stored<'_>> {
+    pub fn find(&self, name: &str) -> Option<StoredTensor<'_>> {
         self.files.iter().find_map(|file| {
             let (name, entry) = file.entries.get_key_value(name)?;
-            Some(Stored { name, entry, file, gathered: OnceLock::new() })
+            Some(StoredTensor { name, entry, file, gathered: OnceLock::new() })
         })
     }
 
-    pub fn get(&self, name: &str) -> Result<Stored<'_>> {
+    pub fn get(&self, name: &str) -> Result<StoredTensor<'_>> {
         self.find(name).with_context(|| format!("the tensor {name} is missing"))
     }
 }
 
 /// One tensor of a checkpoint. It prints as its name and file.
 #[derive(Clone)]
-pub struct Stored<'a> {
+pub struct StoredTensor<'a> {
     name: &'a str,
-    entry: &'a Entry,
+    entry: &'a TensorEntry,
     file: &'a TensorFile,
     /// A strided tensor in row order, for as long as this handle lives.
     gathered: OnceLock<Vec<u8>>,
 }
 
-impl std::fmt::Display for Stored<'_> {
+impl std::fmt::Display for StoredTensor<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "the tensor {} in {}", self.name, self.file.path.display())
     }
 }
 
-impl Stored<'_> {
+impl StoredTensor<'_> {
     pub fn name(&self) -> &str {
         self.name
     }
@@ -221,7 +221,8 @@ impl Stored<'_> {
 
     /// Checks that it holds floats in this shape, and gives their type.
     pub fn expect(&self, shape: &[usize]) -> Result<DType> {
-        let (found, dtype) = (self.shape(), self.dtype()?);
+        let found = self.shape();
+        let dtype = self.dtype()?;
         ensure!(dtype.is_float(), "{self} holds {}, not floating-point numbers", dtype.name());
         ensure!(found == shape, "{self} has the shape {found:?}, but the config implies {shape:?}");
         Ok(dtype)
@@ -285,7 +286,8 @@ impl Stored<'_> {
         self.read_at(0, &mut span)?;
         let mut gathered = Vec::with_capacity(self.elements() * width);
         for index in 0..self.elements() {
-            let (mut rest, mut position) = (index, 0);
+            let mut rest = index;
+            let mut position = 0;
             for (size, stride) in self.shape().iter().zip(strides).rev() {
                 position += rest % size * stride;
                 rest /= size;

@@ -15,7 +15,7 @@ const UNBALANCED: &str = "an operation lacks its operands";
 
 pub type Id = usize;
 
-pub enum Object<'a> {
+pub enum PickleValue<'a> {
     Int(i64),
     Text(&'a str),
     /// A class or a function, by its module and name.
@@ -37,7 +37,7 @@ pub enum Object<'a> {
 #[derive(Default)]
 pub struct Pickle<'a> {
     /// Each with the depth of what it held when it was made.
-    objects: Vec<(Object<'a>, u8)>,
+    objects: Vec<(PickleValue<'a>, u8)>,
     stack: Vec<Id>,
     marks: Vec<usize>,
     memo: FxHashMap<u64, Id>,
@@ -57,54 +57,62 @@ impl<'a> Pickle<'a> {
         bail!("it has more than the limit of {MAX_OPERATIONS} operations")
     }
 
-    pub fn get(&self, id: Id) -> &Object<'a> {
+    pub fn get(&self, id: Id) -> &PickleValue<'a> {
         &self.objects[id].0
     }
 
     fn execute(&mut self, code: u8) -> Result<()> {
         let object = match code {
-            b'K' => Object::Int(self.number(1)? as i64),
-            b'M' => Object::Int(self.number(2)? as i64),
-            b'J' => Object::Int(i64::from(self.number(4)? as i32)),
+            b'K' => PickleValue::Int(self.number(1)? as i64),
+            b'M' => PickleValue::Int(self.number(2)? as i64),
+            b'J' => PickleValue::Int(i64::from(self.number(4)? as i32)),
             0x8a => long(self.counted(1)?),
             0x8b => long(self.counted(4)?),
             0x8c | b'U' => text(self.counted(1)?),
             b'X' | b'T' => text(self.counted(4)?),
             0x8d => text(self.counted(8)?),
-            b'C' => self.counted(1).map(|_| Object::Other)?,
-            b'B' => self.counted(4).map(|_| Object::Other)?,
-            0x8e | 0x96 => self.counted(8).map(|_| Object::Other)?,
-            b'G' => self.take(8).map(|_| Object::Other)?,
+            b'C' => self.counted(1).map(|_| PickleValue::Other)?,
+            b'B' => self.counted(4).map(|_| PickleValue::Other)?,
+            0x8e | 0x96 => self.counted(8).map(|_| PickleValue::Other)?,
+            b'G' => self.take(8).map(|_| PickleValue::Other)?,
             // Protocol 1 writes booleans and large numbers as lines.
-            b'I' | b'L' => {
-                self.line()?.trim_end_matches('L').parse().map_or(Object::Other, Object::Int)
-            }
-            b'N' | 0x88 | 0x89 => Object::Other,
-            b')' | b']' | 0x8f => Object::Sequence(Vec::new()),
-            b'}' => Object::Dict(Vec::new()),
-            b't' | b'l' | 0x91 => Object::Sequence(self.pop_marked()?),
-            b'd' => Object::Dict(self.pop_marked()?),
-            0x85..=0x87 => Object::Sequence(self.pop_many(usize::from(code - 0x84))?),
-            b'c' => Object::Global(self.line()?, self.line()?),
+            b'I' | b'L' => self
+                .line()?
+                .trim_end_matches('L')
+                .parse()
+                .map_or(PickleValue::Other, PickleValue::Int),
+            b'N' | 0x88 | 0x89 => PickleValue::Other,
+            b')' | b']' | 0x8f => PickleValue::Sequence(Vec::new()),
+            b'}' => PickleValue::Dict(Vec::new()),
+            b't' | b'l' | 0x91 => PickleValue::Sequence(self.pop_marked()?),
+            b'd' => PickleValue::Dict(self.pop_marked()?),
+            0x85..=0x87 => PickleValue::Sequence(self.pop_many(usize::from(code - 0x84))?),
+            b'c' => PickleValue::Global(self.line()?, self.line()?),
             0x93 => match [self.pop()?, self.pop()?].map(|id| self.get(id)) {
-                [&Object::Text(name), &Object::Text(module)] => Object::Global(module, name),
+                [&PickleValue::Text(name), &PickleValue::Text(module)] => {
+                    PickleValue::Global(module, name)
+                }
                 _ => bail!("a class has no name"),
             },
             b'R' | 0x81 => {
                 let (arguments, function) = (self.pop()?, self.pop()?);
                 match self.get(function) {
-                    Object::Global("collections", "OrderedDict") => Object::Dict(Vec::new()),
-                    _ => Object::Call { function, arguments },
+                    PickleValue::Global("collections", "OrderedDict") => {
+                        PickleValue::Dict(Vec::new())
+                    }
+                    _ => PickleValue::Call { function, arguments },
                 }
             }
-            0x92 => self.pop_many(3).map(|_| Object::Other)?,
-            b'Q' => Object::Persistent(self.pop()?),
+            0x92 => self.pop_many(3).map(|_| PickleValue::Other)?,
+            b'Q' => PickleValue::Persistent(self.pop()?),
             _ => return self.rearrange(code),
         };
         let depth = match &object {
-            Object::Sequence(items) | Object::Dict(items) => self.depth_around(items)?,
-            Object::Call { function, arguments } => self.depth_around(&[*function, *arguments])?,
-            Object::Persistent(id) => self.depth_around(&[*id])?,
+            PickleValue::Sequence(items) | PickleValue::Dict(items) => self.depth_around(items)?,
+            PickleValue::Call { function, arguments } => {
+                self.depth_around(&[*function, *arguments])?
+            }
+            PickleValue::Persistent(id) => self.depth_around(&[*id])?,
             _ => 0,
         };
         self.stack.push(self.objects.len());
@@ -141,8 +149,9 @@ impl<'a> Pickle<'a> {
                     b's' => self.pop_many(2)?,
                     _ => self.pop_marked()?,
                 };
-                let (deeper, top) = (self.depth_around(&added)?, self.top()?);
-                if let (Object::Sequence(items) | Object::Dict(items), depth) =
+                let deeper = self.depth_around(&added)?;
+                let top = self.top()?;
+                if let (PickleValue::Sequence(items) | PickleValue::Dict(items), depth) =
                     &mut self.objects[top]
                 {
                     items.extend(added);
@@ -198,15 +207,15 @@ impl<'a> Pickle<'a> {
     }
 }
 
-fn text(bytes: &[u8]) -> Object<'_> {
-    str::from_utf8(bytes).map_or(Object::Other, Object::Text)
+fn text(bytes: &[u8]) -> PickleValue<'_> {
+    str::from_utf8(bytes).map_or(PickleValue::Other, PickleValue::Text)
 }
 
 /// Two's complement, the lowest byte first.
-fn long(bytes: &[u8]) -> Object<'_> {
+fn long(bytes: &[u8]) -> PickleValue<'_> {
     if bytes.len() > 8 {
-        return Object::Other;
+        return PickleValue::Other;
     }
     let sign = bytes.last().map_or(0, |&top| i64::from(top as i8) >> 7);
-    Object::Int(bytes.iter().rfold(sign, |number, &byte| number << 8 | i64::from(byte)))
+    PickleValue::Int(bytes.iter().rfold(sign, |number, &byte| number << 8 | i64::from(byte)))
 }

@@ -8,14 +8,14 @@ use anyhow::{Context, Result, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
-use super::{DOWNLOAD_AGAIN, Entry, MAX_CONTENTS_BYTES};
+use super::{DOWNLOAD_AGAIN, MAX_CONTENTS_BYTES, TensorEntry};
 use crate::backend::DType;
 
 /// The format's own limit.
 const MAX_HEADER: u64 = 100_000_000;
 
 /// The tensors, and the header's notes.
-pub fn contents(file: &File) -> Result<(BTreeMap<String, Entry>, BTreeMap<String, String>)> {
+pub fn contents(file: &File) -> Result<(BTreeMap<String, TensorEntry>, BTreeMap<String, String>)> {
     let cut_off = || format!("the file is cut off inside its header; {DOWNLOAD_AGAIN}");
     let mut length = [0; 8];
     file.read_exact_at(&mut length, 0).with_context(cut_off)?;
@@ -27,7 +27,8 @@ pub fn contents(file: &File) -> Result<(BTreeMap<String, Entry>, BTreeMap<String
     let metadata: Metadata = serde_json::from_slice(&header)
         .with_context(|| format!("the header is damaged; {DOWNLOAD_AGAIN}"))?;
     let start = 8 + length;
-    let (size, needed) = (file.metadata()?.len(), start.saturating_add(metadata.data_len() as u64));
+    let size = file.metadata()?.len();
+    let needed = start.saturating_add(metadata.data_len() as u64);
     ensure!(size >= needed, "the file is cut off at {size} of {needed} bytes; {DOWNLOAD_AGAIN}");
     let entries = metadata.tensors().into_iter().map(|(name, info)| {
         let dtype = match info.dtype {
@@ -38,7 +39,7 @@ pub fn contents(file: &File) -> Result<(BTreeMap<String, Entry>, BTreeMap<String
             other => Err(other.to_string()),
         };
         let bytes = start + info.data_offsets.0 as u64..start + info.data_offsets.1 as u64;
-        (name, Entry { dtype, shape: info.shape.clone(), strides: None, bytes })
+        (name, TensorEntry { dtype, shape: info.shape.clone(), strides: None, bytes })
     });
     Ok((
         entries.collect(),

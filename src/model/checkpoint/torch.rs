@@ -8,8 +8,8 @@ use std::io::{BufReader, Read};
 use anyhow::{Context, Result, bail, ensure};
 use zip::{CompressionMethod, ZipArchive};
 
-use super::pickle::{Id, Object, Pickle};
-use super::{DOWNLOAD_AGAIN, Entry, MAX_CONTENTS_BYTES};
+use super::pickle::{Id, Pickle, PickleValue};
+use super::{DOWNLOAD_AGAIN, MAX_CONTENTS_BYTES, TensorEntry};
 use crate::backend::DType;
 
 // A pickle can use one long name or shape over and over.
@@ -34,7 +34,7 @@ const STORAGES: [(&str, Result<DType, &str>, u64); 10] = [
 type Archive<'a> = ZipArchive<BufReader<&'a File>>;
 
 /// A tensor as the pickle describes it. The offset and strides count elements.
-struct View<'a> {
+struct TorchTensor<'a> {
     storage: &'a str,
     dtype: Result<DType, &'static str>,
     width: u64,
@@ -44,7 +44,7 @@ struct View<'a> {
 }
 
 /// `start` is the file's first bytes.
-pub fn contents(file: &File, start: &[u8]) -> Result<BTreeMap<String, Entry>> {
+pub fn contents(file: &File, start: &[u8]) -> Result<BTreeMap<String, TensorEntry>> {
     ensure!(
         !start.starts_with(b"\x80\x02\x8a\x0a"),
         "this is the format of PyTorch before 1.6; load the model and save it again"
@@ -62,14 +62,16 @@ pub fn contents(file: &File, start: &[u8]) -> Result<BTreeMap<String, Entry>> {
     let damaged = || format!("the list of tensors is damaged; {DOWNLOAD_AGAIN}");
     let bytes = member(&mut archive, &format!("{folder}/data.pkl")).with_context(damaged)?;
     let (pickle, root) = Pickle::parse(&bytes).with_context(damaged)?;
-    let Object::Dict(items) = pickle.get(root) else {
+    let PickleValue::Dict(items) = pickle.get(root) else {
         bail!("the file does not hold a state dict")
     };
     ensure!(items.len() / 2 <= MAX_TENSORS, "it has more than the limit of {MAX_TENSORS} tensors");
-    let (mut entries, size) = (BTreeMap::new(), file.metadata()?.len());
+    let mut entries = BTreeMap::new();
+    let size = file.metadata()?.len();
     for &[name, value] in items.as_chunks().0 {
         // What is not a tensor of a known type is no weight, and is missed by name if one is needed.
-        let (&Object::Text(name), Some(view)) = (pickle.get(name), view(&pickle, value)) else {
+        let (&PickleValue::Text(name), Some(view)) = (pickle.get(name), view(&pickle, value))
+        else {
             continue;
         };
         ensure!(
@@ -90,13 +92,13 @@ fn member(archive: &mut Archive<'_>, name: &str) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn view<'a>(pickle: &Pickle<'a>, id: Id) -> Option<View<'a>> {
+fn view<'a>(pickle: &Pickle<'a>, id: Id) -> Option<TorchTensor<'a>> {
     let items = |id| match pickle.get(id) {
-        Object::Sequence(items) => Some(items.as_slice()),
+        PickleValue::Sequence(items) => Some(items.as_slice()),
         _ => None,
     };
     let size = |id| match pickle.get(id) {
-        &Object::Int(number) => usize::try_from(number).ok(),
+        &PickleValue::Int(number) => usize::try_from(number).ok(),
         _ => None,
     };
     let sizes = |id| {
@@ -104,29 +106,30 @@ fn view<'a>(pickle: &Pickle<'a>, id: Id) -> Option<View<'a>> {
         axes.iter().copied().map(size).collect::<Option<Vec<_>>>()
     };
     let call = |id| match pickle.get(id) {
-        &Object::Call { function, arguments } => Some((function, arguments)),
+        &PickleValue::Call { function, arguments } => Some((function, arguments)),
         _ => None,
     };
     let (mut function, mut arguments) = call(id)?;
     // A tensor may be wrapped as a subclass, and as a parameter.
     for _ in 0..3 {
-        let &Object::Global("torch._utils" | "torch._tensor", name) = pickle.get(function) else {
+        let &PickleValue::Global("torch._utils" | "torch._tensor", name) = pickle.get(function)
+        else {
             return None;
         };
         (function, arguments) = match (name, items(arguments)?) {
             ("_rebuild_parameter" | "_rebuild_parameter_with_state", &[data, ..]) => call(data)?,
             ("_rebuild_from_type_v2", &[function, _, arguments, _]) => (function, arguments),
             ("_rebuild_tensor" | "_rebuild_tensor_v2", &[storage, offset, shape, strides, ..]) => {
-                let &Object::Persistent(storage) = pickle.get(storage) else { return None };
+                let &PickleValue::Persistent(storage) = pickle.get(storage) else { return None };
                 let &[_, class, key, ..] = items(storage)? else { return None };
-                let (&Object::Global(_, class), &Object::Text(storage)) =
+                let (&PickleValue::Global(_, class), &PickleValue::Text(storage)) =
                     (pickle.get(class), pickle.get(key))
                 else {
                     return None;
                 };
                 let (_, dtype, width) = STORAGES.into_iter().find(|known| known.0 == class)?;
                 let (offset, shape, strides) = (size(offset)?, sizes(shape)?, sizes(strides)?);
-                return Some(View { storage, dtype, width, offset, shape, strides });
+                return Some(TorchTensor { storage, dtype, width, offset, shape, strides });
             }
             _ => return None,
         };
@@ -134,10 +137,11 @@ fn view<'a>(pickle: &Pickle<'a>, id: Id) -> Option<View<'a>> {
     None
 }
 
-impl View<'_> {
+impl TorchTensor<'_> {
     /// The bytes of its storage that it reaches over; `None` if its numbers are impossible.
     fn span(&self) -> Option<[u64; 2]> {
-        let (mut span, mut elements) = (1_usize, 1_usize);
+        let mut span = 1_usize;
+        let mut elements = 1_usize;
         for (&size, &stride) in self.shape.iter().zip(&self.strides) {
             span = span.checked_add(size.saturating_sub(1).checked_mul(stride)?)?;
             elements = elements.checked_mul(size.max(1))?;
@@ -154,15 +158,20 @@ impl View<'_> {
     }
 }
 
-fn locate(archive: &mut Archive<'_>, folder: &str, view: View, file_bytes: u64) -> Result<Entry> {
+fn locate(
+    archive: &mut Archive<'_>,
+    folder: &str,
+    view: TorchTensor,
+    file_bytes: u64,
+) -> Result<TensorEntry> {
     let storage = archive.by_name(&format!("{folder}/data/{}", view.storage));
     let storage = storage.context("its storage cannot be read")?;
     ensure!(storage.compression() == CompressionMethod::Stored, "its storage is compressed");
     let start = storage.data_start().context("its storage has no place in the archive")?;
-    let room = storage.size().min(file_bytes.saturating_sub(start));
-    let span = view.span().filter(|&[_, end]| end <= room);
+    let available = storage.size().min(file_bytes.saturating_sub(start));
+    let span = view.span().filter(|&[_, end]| end <= available);
     let [offset, end] = span.context("it reaches beyond its storage; the file is damaged")?;
     let strides = (!view.is_contiguous()).then_some(view.strides);
     let dtype = view.dtype.map_err(str::to_owned);
-    Ok(Entry { dtype, shape: view.shape, strides, bytes: start + offset..start + end })
+    Ok(TensorEntry { dtype, shape: view.shape, strides, bytes: start + offset..start + end })
 }

@@ -12,29 +12,29 @@ use aws_lc_rs::digest;
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use super::client::Remote;
+use super::client::RemoteFile;
 use super::{ADDED_TOKENS, GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE_RECORD, TOKENIZER_CONFIG};
 use crate::bounded;
 
-/// What our notes hold. Others' are empty, and may be a proxy's word.
+/// Our `.no_exist` files hold this. Other programs' are empty, and may come from a proxy's 404.
 const CONFIRMED: &[u8] = b"confirmed by the Hub\n";
 const MAX_ERROR_PAGE_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Known {
+pub enum CacheStatus {
     Present,
     Absent,
-    SaidAbsent,
+    UnconfirmedAbsent,
     Damaged,
-    Nothing,
+    Unknown,
 }
 
-pub struct Cache {
+pub struct HubCache {
     pub folder: PathBuf,
     locks: PathBuf,
 }
 
-impl Cache {
+impl HubCache {
     pub fn new(root: &Path, repository: &str) -> Self {
         let name = format!("models--{}", repository.replace('/', "--"));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
@@ -57,12 +57,12 @@ impl Cache {
         self.folder.join("snapshots").join(commit)
     }
 
-    pub fn blob(&self, remote: &Remote) -> PathBuf {
+    pub fn blob(&self, remote: &RemoteFile) -> PathBuf {
         self.folder.join("blobs").join(&remote.etag)
     }
 
     /// Whoever downloads a file holds this with `flock`.
-    pub fn lock_file(&self, remote: &Remote) -> io::Result<File> {
+    pub fn lock_file(&self, remote: &RemoteFile) -> io::Result<File> {
         fs::create_dir_all(&self.locks)?;
         let path = self.locks.join(format!("{}.lock", remote.etag));
         File::options().create(true).append(true).open(path)
@@ -72,17 +72,21 @@ impl Cache {
         self.folder.join(".no_exist").join(commit).join(name)
     }
 
-    pub fn knows(&self, commit: &str, name: &str) -> Known {
+    pub fn status(&self, commit: &str, name: &str) -> CacheStatus {
         let path = self.snapshot(commit).join(name);
         if path.exists() {
             let blob = fs::read_link(&path).unwrap_or_default();
             let etag = blob.file_name().and_then(|etag| etag.to_str()).unwrap_or_default();
-            return if is_error_page(&path, name, etag) { Known::Damaged } else { Known::Present };
+            return if is_error_page(&path, name, etag) {
+                CacheStatus::Damaged
+            } else {
+                CacheStatus::Present
+            };
         }
         match fs::read(self.note(commit, name)) {
-            Ok(note) if note == CONFIRMED => Known::Absent,
-            Ok(_) => Known::SaidAbsent,
-            Err(_) => Known::Nothing,
+            Ok(note) if note == CONFIRMED => CacheStatus::Absent,
+            Ok(_) => CacheStatus::UnconfirmedAbsent,
+            Err(_) => CacheStatus::Unknown,
         }
     }
 
@@ -91,20 +95,22 @@ impl Cache {
         write(&self.note(commit, name), CONFIRMED).ok();
     }
 
-    pub fn has_blob(&self, remote: &Remote) -> bool {
+    pub fn has_blob(&self, remote: &RemoteFile) -> bool {
         let blob = self.blob(remote);
         blob.exists() && !is_error_page(&blob, &remote.name, &remote.etag)
     }
 
     /// Gives a blob its name in the snapshot, in one step.
-    pub fn link(&self, remote: &Remote) -> io::Result<()> {
+    pub fn link(&self, remote: &RemoteFile) -> io::Result<()> {
         let path = self.snapshot(&remote.commit).join(&remote.name);
         let target =
             format!("{}blobs/{}", "../".repeat(1 + remote.name.split('/').count()), remote.etag);
-        let (folder, blob) = (make_parent(&path)?, self.blob(remote));
+        let folder = make_parent(&path)?;
+        let blob = self.blob(remote);
         // Some file systems have no links.
-        let make =
-            |draft: &Path| symlink(&target, draft).or_else(|_| fs::copy(&blob, draft).map(drop));
+        let make = |temporary: &Path| {
+            symlink(&target, temporary).or_else(|_| fs::copy(&blob, temporary).map(drop))
+        };
         tempfile::Builder::new().make_in(folder, make)?.persist(&path)?;
         fs::remove_file(self.note(&remote.commit, &remote.name)).ok();
         Ok(())
@@ -117,7 +123,7 @@ pub fn make_parent(path: &Path) -> io::Result<&Path> {
 }
 
 /// A file to be renamed to `path`, which the other users of a shared cache may read.
-pub fn draft(path: &Path) -> io::Result<NamedTempFile> {
+pub fn temporary(path: &Path) -> io::Result<NamedTempFile> {
     let prefix = format!("{}.", path.file_name().unwrap_or_default().display());
     let mut builder = tempfile::Builder::new();
     builder.prefix(&prefix).suffix(".incomplete").permissions(Permissions::from_mode(0o666));
@@ -125,9 +131,9 @@ pub fn draft(path: &Path) -> io::Result<NamedTempFile> {
 }
 
 fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let mut draft = draft(path)?;
-    draft.write_all(bytes)?;
-    Ok(draft.persist(path).map(drop)?)
+    let mut temporary = temporary(path)?;
+    temporary.write_all(bytes)?;
+    Ok(temporary.persist(path).map(drop)?)
 }
 
 /// Whether `text` is a SHA-1 or a SHA-256.
@@ -143,7 +149,8 @@ pub fn has_hash(path: &Path, etag: &str) -> io::Result<bool> {
     let algorithm =
         if etag.len() == 40 { &digest::SHA1_FOR_LEGACY_USE_ONLY } else { &digest::SHA256 };
     for heading in [String::new(), format!("blob {}\0", fs::metadata(path)?.len())] {
-        let (mut hasher, mut piece) = (digest::Context::new(algorithm), vec![0; 1 << 20]);
+        let mut hasher = digest::Context::new(algorithm);
+        let mut piece = vec![0; 1 << 20];
         let mut content = heading.as_bytes().chain(File::open(path)?);
         while let read @ 1.. = content.read(&mut piece)? {
             hasher.update(&piece[..read]);
@@ -157,7 +164,7 @@ pub fn has_hash(path: &Path, etag: &str) -> io::Result<bool> {
     Ok(false)
 }
 
-/// Whether some program has cached a server's complaint in place of the file. People also edit
+/// Whether some program has cached an error page in place of the file. People also edit
 /// cached files, so a wrong hash alone does not show that.
 fn is_error_page(path: &Path, name: &str, etag: &str) -> bool {
     let Ok(bytes) = bounded::read(path, MAX_ERROR_PAGE_BYTES) else { return false };
@@ -174,7 +181,7 @@ fn is_error_page(path: &Path, name: &str, etag: &str) -> bool {
     !is_of_its_kind && has_hash(path, etag).is_ok_and(|intact| !intact)
 }
 
-/// A complaint can have any keys, so this looks for one that the real file has.
+/// A JSON error can have any keys, so this looks for one that the real file has.
 fn has_its_keys(name: &str, json: &Value) -> bool {
     let Some(object) = json.as_object() else { return false };
     let signs: &[&str] = match name {

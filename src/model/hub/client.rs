@@ -12,14 +12,14 @@ use tokio::runtime::{self, Runtime};
 
 use super::cache::is_hash;
 use super::environment::{self, HUB};
-use super::retry::{BRIEF, Fault, Patience};
+use super::retry::{BRIEF, RequestError, RetryPolicy};
 use crate::args::Secret;
 
 const MAX_REDIRECTS: usize = 20;
 const MAX_LISTING_BYTES: usize = 16 << 20;
 
 /// A file, as the Hub describes it.
-pub struct Remote {
+pub struct RemoteFile {
     pub name: String,
     pub commit: String,
     /// It names the file in the cache, and is as a rule its hash.
@@ -27,14 +27,14 @@ pub struct Remote {
     pub size: Option<u64>,
 }
 
-pub enum Answer {
-    Found(Remote),
+pub enum FileLookup {
+    Found(RemoteFile),
     Absent,
     /// A 404 without the Hub's headers, as a proxy sends, and some mirrors for any missing file.
-    Unsigned,
+    Foreign404,
 }
 
-pub struct Client {
+pub struct HubClient {
     http: reqwest::Client,
     runtime: Runtime,
     endpoint: Url,
@@ -42,7 +42,7 @@ pub struct Client {
     token: Option<String>,
 }
 
-impl Client {
+impl HubClient {
     pub fn new(repository: &str, token: Option<&Secret>) -> Result<Self> {
         let endpoint = Url::parse(&environment::endpoint()).ok();
         let endpoint = endpoint.filter(|url| ["http", "https"].contains(&url.scheme()));
@@ -69,10 +69,11 @@ impl Client {
         &self,
         revision: &str,
         name: &str,
-        patience: Patience,
-    ) -> Result<Answer, Fault> {
-        let most = if patience == Patience::Brief { BRIEF } else { Duration::MAX };
-        let (mut commit, url) = (None, self.file(revision, name));
+        policy: RetryPolicy,
+    ) -> Result<FileLookup, RequestError> {
+        let most = if policy == RetryPolicy::Brief { BRIEF } else { Duration::MAX };
+        let mut commit = None;
+        let url = self.file(revision, name);
         // The redirect to a large file's storage describes it, and the storage does not.
         let describes = |response: &Response| {
             commit = header(response, "x-repo-commit").map(str::to_owned).or(commit.take());
@@ -80,7 +81,7 @@ impl Client {
         };
         let timeout = environment::answer_timeout().min(most);
         let response = self.send(Method::HEAD, url, 0, timeout, describes)?;
-        let is_signed = header(&response, "x-repo-commit").is_some();
+        let is_from_hub = header(&response, "x-repo-commit").is_some();
         match (response.status().as_u16(), header(&response, "x-error-code")) {
             (_, Some("RevisionNotFound")) => {
                 return Err(anyhow!(
@@ -88,8 +89,10 @@ impl Client {
                 )
                 .into());
             }
-            (404, Some("EntryNotFound")) => return Ok(Answer::Absent),
-            (404, None) => return Ok(if is_signed { Answer::Absent } else { Answer::Unsigned }),
+            (404, Some("EntryNotFound")) => return Ok(FileLookup::Absent),
+            (404, None) => {
+                return Ok(if is_from_hub { FileLookup::Absent } else { FileLookup::Foreign404 });
+            }
             (200 | 300..400, _) => {}
             _ => return Err(refusal(&response)),
         }
@@ -106,7 +109,12 @@ impl Client {
         }
         let own_size = header(&response, "content-length").filter(|_| response.status() == 200);
         let size = header(&response, "x-linked-size").or(own_size).and_then(|it| it.parse().ok());
-        Ok(Answer::Found(Remote { name: name.to_owned(), commit, etag: etag.to_owned(), size }))
+        Ok(FileLookup::Found(RemoteFile {
+            name: name.to_owned(),
+            commit,
+            etag: etag.to_owned(),
+            size,
+        }))
     }
 
     /// The names of a commit's files; `None` if the server does not list them.
@@ -114,7 +122,8 @@ impl Client {
         let path = ["api", "models"].into_iter().chain(self.repository.split('/'));
         let url = self.url(path.chain(["revision", commit]));
         let response = self.send(Method::GET, url, 0, BRIEF, |_| false).ok();
-        let (mut response, mut json) = (response.filter(|it| it.status() == 200)?, Vec::new());
+        let mut response = response.filter(|it| it.status() == 200)?;
+        let mut json = Vec::new();
         while let Some(chunk) =
             self.chunk(&mut response).ok()?.filter(|_| json.len() < MAX_LISTING_BYTES)
         {
@@ -126,7 +135,7 @@ impl Client {
     }
 
     /// A file's content from `offset` on, or else from its start, and which of the two it is.
-    pub fn open(&self, remote: &Remote, offset: u64) -> Result<(Response, u64), Fault> {
+    pub fn open(&self, remote: &RemoteFile, offset: u64) -> Result<(Response, u64), RequestError> {
         // Asked for by name each time, since the address of a file's storage expires.
         let url = self.file(&remote.commit, &remote.name);
         let response =
@@ -140,7 +149,7 @@ impl Client {
         }
     }
 
-    pub fn chunk(&self, response: &mut Response) -> Result<Option<Bytes>, Fault> {
+    pub fn chunk(&self, response: &mut Response) -> Result<Option<Bytes>, RequestError> {
         self.wait(environment::download_timeout(), response.chunk())
     }
 
@@ -162,7 +171,7 @@ impl Client {
         offset: u64,
         timeout: Duration,
         mut suffices: impl FnMut(&Response) -> bool,
-    ) -> Result<Response, Fault> {
+    ) -> Result<Response, RequestError> {
         for _ in 0..MAX_REDIRECTS {
             let mut request = self.http.request(method.clone(), url.clone());
             request = request.header(ACCEPT_ENCODING, "identity");
@@ -174,7 +183,11 @@ impl Client {
             if let Some(token) = self.token.as_ref().filter(|_| is_hub) {
                 request = request.bearer_auth(token);
             }
+            // The rest of an address may hold a password or a signature.
+            let address = origin.ascii_serialization() + url.path();
+            let _span = tracing::debug_span!("request", %method, %address, offset).entered();
             let response = self.wait(timeout, async { request.send().await })?;
+            tracing::debug!(status = response.status().as_u16());
             if suffices(&response) || !response.status().is_redirection() {
                 return Ok(response);
             }
@@ -188,13 +201,16 @@ impl Client {
         &self,
         timeout: Duration,
         work: impl Future<Output = reqwest::Result<T>>,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, RequestError> {
         let outcome = self.runtime.block_on(async { tokio::time::timeout(timeout, work).await });
-        let silent = |_| Fault::passing(format!("the Hub sent nothing for {timeout:?}"));
+        let silent = |_| RequestError::transient(format!("the Hub sent nothing for {timeout:?}"));
         outcome.map_err(silent)?.map_err(|error| {
             // An address may hold a signature or a password.
             let error = anyhow!(error.without_url());
-            Fault::passing(format!("the connection to the Hub failed: {}", error.root_cause()))
+            RequestError::transient(format!(
+                "the connection to the Hub failed: {}",
+                error.root_cause()
+            ))
         })
     }
 }
@@ -208,13 +224,13 @@ fn etag(response: &Response) -> Option<&str> {
     Some(etag.trim_start_matches("W/").trim_matches('"'))
 }
 
-fn refusal(response: &Response) -> Fault {
+fn refusal(response: &Response) -> RequestError {
     let status = response.status();
     let reason = header(response, "x-error-message").map(|text| format!(" ({text})"));
     let reason = reason.unwrap_or_default();
     let is_unknown = header(response, "x-error-code") == Some("RepoNotFound");
     if is_unknown || [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&status) {
-        return Fault::Final(anyhow!(
+        return RequestError::Permanent(anyhow!(
             "access was denied{reason}: check the name, and for a private or gated model accept \
              its licence and set HF_TOKEN"
         ));
@@ -222,8 +238,8 @@ fn refusal(response: &Response) -> Fault {
     let error = anyhow!("the server answered {status}{reason}");
     match status.as_u16() {
         // A file that was described a moment ago is not missing.
-        404 | 408 | 425 | 429 | 500.. => Fault::Passing(error, asked_pause(response)),
-        _ => Fault::Final(error),
+        404 | 408 | 425 | 429 | 500.. => RequestError::Transient(error, asked_pause(response)),
+        _ => RequestError::Permanent(error),
     }
 }
 

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 
-use super::cache::{self, Cache};
-use super::client::{Client, Remote};
+use super::cache::{self, HubCache};
+use super::client::{HubClient, RemoteFile};
 use super::environment;
-use super::retry::{Fault, Patience, retry};
+use super::retry::{RequestError, RetryPolicy, retry};
 
 const POLL: Duration = Duration::from_millis(100);
 const WRITING: &str = "cannot write in the Hub's cache; free some space, or point cache_dir or \
@@ -19,17 +19,17 @@ const WRITING: &str = "cannot write in the Hub's cache; free some space, or poin
 
 /// The bytes of all downloads so far.
 #[derive(Default)]
-pub struct Tally {
+pub struct ByteCounts {
     pub done: AtomicU64,
     pub total: AtomicU64,
 }
 
 pub struct Download<'a> {
-    pub client: &'a Client,
-    pub cache: &'a Cache,
-    pub remote: &'a Remote,
-    pub tally: &'a Tally,
-    /// This file's part of `tally.done`.
+    pub client: &'a HubClient,
+    pub cache: &'a HubCache,
+    pub remote: &'a RemoteFile,
+    pub counts: &'a ByteCounts,
+    /// This file's part of `counts.done`.
     pub counted: u64,
 }
 
@@ -39,11 +39,11 @@ impl Download<'_> {
         cache::make_parent(&blob).context(WRITING)?;
         let lock = self.lock(&blob);
         if !self.cache.has_blob(self.remote) {
-            // What an earlier try left can be used by who holds the lock, and can check the result.
+            // Resuming an earlier download needs the lock, and a hash to check the result.
             if lock.is_some() && cache::is_hash(&self.remote.etag) {
                 self.fill(&blob.with_added_extension("incomplete"), &blob)?;
             } else {
-                self.fill(cache::draft(&blob).context(WRITING)?.path(), &blob)?;
+                self.fill(cache::temporary(&blob).context(WRITING)?.path(), &blob)?;
             }
         }
         self.count(self.remote.size.unwrap_or(0));
@@ -54,14 +54,15 @@ impl Download<'_> {
     /// file twice, so one that is stuck, or a file system without locks, gives `None`.
     fn lock(&mut self, blob: &Path) -> Option<File> {
         let lock = self.cache.lock_file(self.remote).ok()?;
-        let (mut seen, mut since) = (None, Instant::now());
+        let mut seen = None;
+        let mut since = Instant::now();
         while since.elapsed() < 3 * environment::download_timeout() {
             match lock.try_lock() {
                 Ok(()) => return Some(lock),
                 Err(TryLockError::Error(_)) => return None,
                 Err(TryLockError::WouldBlock) => std::thread::sleep(POLL),
             }
-            let now = self.newest_draft(blob);
+            let now = self.newest_temporary(blob);
             if now != seen {
                 (seen, since) = (now, Instant::now());
                 self.count(now.map_or(0, |(_, bytes)| bytes));
@@ -70,40 +71,48 @@ impl Download<'_> {
         None
     }
 
-    fn newest_draft(&self, blob: &Path) -> Option<(SystemTime, u64)> {
-        let drafts = fs::read_dir(blob.parent()?).ok()?.flatten().filter(|entry| {
+    fn newest_temporary(&self, blob: &Path) -> Option<(SystemTime, u64)> {
+        let temporaries = fs::read_dir(blob.parent()?).ok()?.flatten().filter(|entry| {
             entry.file_name().as_encoded_bytes().starts_with(self.remote.etag.as_bytes())
         });
-        let drafts = drafts.filter_map(|entry| entry.metadata().ok());
-        drafts.filter_map(|draft| Some((draft.modified().ok()?, draft.len()))).max()
+        let temporaries = temporaries.filter_map(|entry| entry.metadata().ok());
+        temporaries
+            .filter_map(|temporary| Some((temporary.modified().ok()?, temporary.len())))
+            .max()
     }
 
-    fn fill(&mut self, draft: &Path, blob: &Path) -> Result<()> {
-        let mut file = File::options().create(true).append(true).open(draft).context(WRITING)?;
+    fn fill(&mut self, temporary: &Path, blob: &Path) -> Result<()> {
+        let mut file =
+            File::options().create(true).append(true).open(temporary).context(WRITING)?;
         let mut furthest = file.metadata()?.len();
-        retry(Patience::Full, || {
+        retry(RetryPolicy::Full, || {
             let received = self.receive(&mut file);
             let length = file.metadata()?.len();
             let advanced = length > furthest;
             furthest = length.max(furthest);
             match received {
-                Err(Fault::Passing(error, None)) if advanced => Err(Fault::Interrupted(error)),
+                Err(RequestError::Transient(error, None)) if advanced => {
+                    Err(RequestError::Interrupted(error))
+                }
                 Ok(())
                     if self.remote.size.is_some_and(|size| size != length)
-                        || !cache::has_hash(draft, &self.remote.etag)? =>
+                        || !cache::has_hash(temporary, &self.remote.etag)? =>
                 {
                     file.set_len(0)?;
-                    Err(Fault::passing("what the server sent lacks the file's size or hash"))
+                    Err(RequestError::transient(
+                        "what the server sent lacks the file's size or hash",
+                    ))
                 }
                 other => other,
             }
         })?;
-        file.sync_all().and_then(|()| fs::rename(draft, blob)).context(WRITING)
+        file.sync_all().and_then(|()| fs::rename(temporary, blob)).context(WRITING)
     }
 
     /// Appends the rest of the file, stopping early if there is too much of it.
-    fn receive(&mut self, file: &mut File) -> Result<(), Fault> {
-        let (size, have) = (self.remote.size.unwrap_or(u64::MAX), file.metadata()?.len());
+    fn receive(&mut self, file: &mut File) -> Result<(), RequestError> {
+        let size = self.remote.size.unwrap_or(u64::MAX);
+        let have = file.metadata()?.len();
         if have >= size {
             return Ok(());
         }
@@ -116,14 +125,14 @@ impl Download<'_> {
         }
         // A server that states no length ends a cut answer as it does a whole one.
         if at < self.remote.size.unwrap_or(0) {
-            return Err(Fault::passing("the download was cut short"));
+            return Err(RequestError::transient("the download was cut short"));
         }
         Ok(())
     }
 
     fn count(&mut self, bytes: u64) {
         let bytes = bytes.min(self.remote.size.unwrap_or(0));
-        self.tally.done.fetch_add(bytes.wrapping_sub(self.counted), Relaxed);
+        self.counts.done.fetch_add(bytes.wrapping_sub(self.counted), Relaxed);
         self.counted = bytes;
     }
 }

@@ -20,7 +20,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::checkpoint::WEIGHT_FILES;
 use crate::args::{self, Secret};
-use download::Tally;
+use download::ByteCounts;
 use repository::Repository;
 
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
@@ -38,19 +38,19 @@ pub const TEMPLATE_RECORD: &str = "template.json";
 pub const VOCABULARIES: [&str; 4] =
     ["tokenizer.json", "tokenizer.model", "ice_text.model", "qwen.tiktoken"];
 
-/// Told a repository's name, and the bytes done and in all.
-pub type Progress<'a> = &'a mut dyn FnMut(&str, u64, u64);
+/// Called with a repository's name, and the bytes done and in all.
+pub type OnDownload<'a> = &'a mut dyn FnMut(&str, u64, u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum FolderKind {
     Model,
     Tokenizer,
     Adapter,
 }
 
-impl Kind {
+impl FolderKind {
     /// The file that such a folder cannot be without.
-    fn anchor(self) -> &'static str {
+    fn required_file(self) -> &'static str {
         match self {
             Self::Model => "config.json",
             Self::Tokenizer => TOKENIZER_CONFIG,
@@ -73,25 +73,32 @@ pub struct Access {
 
 impl From<&args::Model> for Access {
     fn from(model: &args::Model) -> Self {
-        let (revision, cache_dir) = (model.revision.clone(), model.cache_dir.clone());
+        let revision = model.revision.clone();
+        let cache_dir = model.cache_dir.clone();
         Self { revision, cache_dir, token: model.hub_token.clone() }
     }
 }
 
-pub struct Source {
+pub struct Pretrained {
     folder: PathBuf,
     repository: Option<Repository>,
 }
 
-impl Source {
+impl Pretrained {
     /// Finds the folder, with its config and tokenizer files but not yet its weights.
-    pub fn open(name: &str, kind: Kind, access: &Access, progress: Progress<'_>) -> Result<Self> {
-        let (path, anchor) = (Path::new(name), kind.anchor());
+    pub fn open(
+        name: &str,
+        kind: FolderKind,
+        access: &Access,
+        progress: OnDownload<'_>,
+    ) -> Result<Self> {
+        let path = Path::new(name);
+        let required = kind.required_file();
         if path.is_dir() {
-            if kind != Kind::Tokenizer && !path.join(anchor).exists() {
+            if kind != FolderKind::Tokenizer && !path.join(required).exists() {
                 let adapter = path.join(ADAPTER_CONFIG).exists();
                 let hint = "; it holds an adapter, which goes in adapter_name_or_path";
-                bail!("the folder {name} has no {anchor}{}", if adapter { hint } else { "" });
+                bail!("the folder {name} has no {required}{}", if adapter { hint } else { "" });
             }
             return Ok(Self { folder: path.to_owned(), repository: None });
         }
@@ -100,7 +107,7 @@ impl Source {
         let no_folder = format!("there is no folder {}", here.join(name).display());
         ensure!(is_hub_name(name), "{no_folder}, and \"{name}\" is not a Hub name (owner/name)");
         let mut repository = Repository::new(name, kind, access);
-        let folder = watch(name, progress, |tally| repository.open(tally))
+        let folder = watch(name, progress, |counts| repository.open(counts))
             .with_context(|| format!("{no_folder}, and {name} cannot be fetched from the Hub"))?;
         Ok(Self { folder, repository: Some(repository) })
     }
@@ -127,9 +134,9 @@ impl Source {
     }
 
     /// Brings the weights into the folder, in one format only.
-    pub fn fetch_weights(&mut self, progress: Progress<'_>) -> Result<()> {
+    pub fn fetch_weights(&mut self, progress: OnDownload<'_>) -> Result<()> {
         let Some(repository) = &self.repository else { return Ok(()) };
-        let fetched = watch(&repository.name, progress, |tally| repository.fetch_weights(tally));
+        let fetched = watch(&repository.name, progress, |counts| repository.fetch_weights(counts));
         fetched.with_context(|| format!("cannot fetch the weights of {}", repository.name))
     }
 }
@@ -143,15 +150,20 @@ fn is_hub_name(name: &str) -> bool {
 }
 
 /// Does `work` on another thread, so that its progress is shown even while it waits.
-fn watch<T: Send>(label: &str, progress: Progress<'_>, work: impl FnOnce(&Tally) -> T + Send) -> T {
-    let (tally, (working, ended)) = (&Tally::default(), mpsc::channel::<()>());
+fn watch<T: Send>(
+    label: &str,
+    progress: OnDownload<'_>,
+    work: impl FnOnce(&ByteCounts) -> T + Send,
+) -> T {
+    let counts = &ByteCounts::default();
+    let (working, ended) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         let worker = scope.spawn(move || {
             let _working = working;
-            work(tally)
+            work(counts)
         });
         while ended.recv_timeout(Duration::from_millis(100)) == Err(RecvTimeoutError::Timeout) {
-            progress(label, tally.done.load(Relaxed), tally.total.load(Relaxed));
+            progress(label, counts.done.load(Relaxed), counts.total.load(Relaxed));
         }
         join(worker)
     })

@@ -8,13 +8,13 @@ use std::sync::{Mutex, OnceLock};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::cache::{Cache, Known};
-use super::client::{Answer, Client, Remote};
-use super::download::{Download, Tally};
-use super::retry::{Fault, Patience, retry};
+use super::cache::{CacheStatus, HubCache};
+use super::client::{FileLookup, HubClient, RemoteFile};
+use super::download::{ByteCounts, Download};
+use super::retry::{RequestError, RetryPolicy, retry};
 use super::{
-    ADDED_TOKENS, Access, CHAT_TEMPLATE, GENERATION_CONFIG, Kind, SPECIAL_TOKENS, TEMPLATE_RECORD,
-    TOKENIZER_CONFIG, TOOL_TEMPLATE, VOCABULARIES, environment, join,
+    ADDED_TOKENS, Access, CHAT_TEMPLATE, FolderKind, GENERATION_CONFIG, SPECIAL_TOKENS,
+    TEMPLATE_RECORD, TOKENIZER_CONFIG, TOOL_TEMPLATE, VOCABULARIES, environment, join,
 };
 use crate::args::Secret;
 use crate::model::checkpoint::{index_name, shard_names};
@@ -39,21 +39,24 @@ pub struct Repository {
     pub name: String,
     /// A branch, a tag or a commit; once `open` has run, a commit.
     pub revision: String,
-    kind: Kind,
-    cache: Cache,
+    kind: FolderKind,
+    cache: HubCache,
     token: Option<Secret>,
     /// Made on first use, since it starts threads and reads the system's certificates.
-    client: OnceLock<Client>,
+    client: OnceLock<HubClient>,
     listing: OnceLock<Option<BTreeSet<String>>>,
 }
 
 impl Repository {
-    pub fn new(name: &str, kind: Kind, access: &Access) -> Self {
+    pub fn new(name: &str, kind: FolderKind, access: &Access) -> Self {
         Self {
             name: name.to_owned(),
             revision: access.revision.as_deref().unwrap_or("main").trim().to_owned(),
             kind,
-            cache: Cache::new(&access.cache_dir.clone().unwrap_or_else(environment::cache), name),
+            cache: HubCache::new(
+                &access.cache_dir.clone().unwrap_or_else(environment::cache),
+                name,
+            ),
             token: access.token.clone(),
             client: OnceLock::new(),
             listing: OnceLock::new(),
@@ -61,26 +64,28 @@ impl Repository {
     }
 
     /// Settles the commit, and fetches all but the weights.
-    pub fn open(&mut self, tally: &Tally) -> Result<PathBuf> {
-        let (revision, anchor) = (&self.revision, self.kind.anchor());
+    pub fn open(&mut self, counts: &ByteCounts) -> Result<PathBuf> {
+        let revision = &self.revision;
+        let required = self.kind.required_file();
         let is_plain =
             Path::new(revision).components().all(|it| matches!(it, Component::Normal(_)));
         ensure!(is_plain && !revision.is_empty(), "\"{revision}\" is no branch, tag or commit");
-        let has_anchor = |commit: &String| self.cache.knows(commit, anchor) == Known::Present;
-        self.revision = match self.cache.commit(revision).filter(has_anchor) {
+        let has_required =
+            |commit: &String| self.cache.status(commit, required) == CacheStatus::Present;
+        self.revision = match self.cache.commit(revision).filter(has_required) {
             Some(commit) => commit,
             None => {
-                let client = self.client(anchor)?;
-                let describe = || client.describe(revision, anchor, Patience::Full);
-                let Answer::Found(remote) = retry(Patience::Full, describe)? else {
-                    bail!("no {anchor} was found under that name, at the revision \"{revision}\"")
+                let client = self.client(required)?;
+                let describe = || client.describe(revision, required, RetryPolicy::Full);
+                let FileLookup::Found(remote) = retry(RetryPolicy::Full, describe)? else {
+                    bail!("no {required} was found under that name, at the revision \"{revision}\"")
                 };
-                self.download(std::slice::from_ref(&remote), tally)?;
+                self.download(std::slice::from_ref(&remote), counts)?;
                 self.cache.note_commit(revision, &remote.commit)?;
                 remote.commit
             }
         };
-        self.fetch_text(tally)?;
+        self.fetch_text(counts)?;
         Ok(self.folder())
     }
 
@@ -89,11 +94,11 @@ impl Repository {
     }
 
     fn has(&self, name: &str) -> bool {
-        self.cache.knows(&self.revision, name) == Known::Present
+        self.cache.status(&self.revision, name) == CacheStatus::Present
     }
 
     /// Fetches the model's Python too. It is never run, but transformers needs it in our outputs.
-    fn fetch_text(&self, tally: &Tally) -> Result<()> {
+    fn fetch_text(&self, counts: &ByteCounts) -> Result<()> {
         // Another program may have cached all that is needed without noting what does not exist.
         let usable = self.has(TOKENIZER_CONFIG) && VOCABULARIES.iter().any(|name| self.has(name));
         let shows_template = || {
@@ -103,21 +108,24 @@ impl Repository {
         let offline = environment::offline().is_some();
         let mut wanted: Vec<String> =
             SETTINGS.into_iter().chain(VOCABULARIES).rev().map(Into::into).collect();
-        let (mut seen, mut reachable) = (BTreeSet::new(), !offline);
+        let mut seen = BTreeSet::new();
+        let mut reachable = !offline;
         while let Some(name) = wanted.pop() {
             if !seen.insert(name.clone()) {
                 continue;
             }
-            let dispensable = match self.cache.knows(&self.revision, &name) {
-                Known::SaidAbsent => true,
-                Known::Nothing => offline || usable && (name != CHAT_TEMPLATE || shows_template()),
-                Known::Present | Known::Absent | Known::Damaged => false,
+            let optional = match self.cache.status(&self.revision, &name) {
+                CacheStatus::UnconfirmedAbsent => true,
+                CacheStatus::Unknown => {
+                    offline || usable && (name != CHAT_TEMPLATE || shows_template())
+                }
+                CacheStatus::Present | CacheStatus::Absent | CacheStatus::Damaged => false,
             };
             let mut remote = None;
-            if !dispensable {
-                remote = self.lacking(&name, Patience::Full)?;
+            if !optional {
+                remote = self.uncached(&name, RetryPolicy::Full)?;
             } else if reachable {
-                let asked = self.lacking(&name, Patience::Brief);
+                let asked = self.uncached(&name, RetryPolicy::Brief);
                 reachable = asked.is_ok();
                 remote = asked.unwrap_or_else(|error| {
                     eprintln!(
@@ -127,7 +135,7 @@ impl Repository {
                     None
                 });
             }
-            self.download(remote.as_slice(), tally)?;
+            self.download(remote.as_slice(), counts)?;
             wanted.extend(python_files(&self.folder().join(&name)));
         }
         Ok(())
@@ -135,9 +143,9 @@ impl Repository {
 
     /// A file that may hold a template, and that neither is cached nor the Hub has said to be absent.
     pub fn unconfirmed_template(&self) -> Option<&'static str> {
-        let known = |name| self.cache.knows(&self.revision, name);
+        let status = |name| self.cache.status(&self.revision, name);
         let mut names = [CHAT_TEMPLATE, TOKENIZER_CONFIG].into_iter();
-        names.find(|name| !matches!(known(name), Known::Present | Known::Absent))
+        names.find(|name| !matches!(status(name), CacheStatus::Present | CacheStatus::Absent))
     }
 
     fn has_weights(&self) -> bool {
@@ -147,12 +155,12 @@ impl Repository {
         })
     }
 
-    pub fn fetch_weights(&self, tally: &Tally) -> Result<()> {
+    pub fn fetch_weights(&self, counts: &ByteCounts) -> Result<()> {
         if self.has_weights() {
             return Ok(());
         }
         let fetch = |name: &str| {
-            self.download(self.lacking(name, Patience::Full)?.as_slice(), tally)?;
+            self.download(self.uncached(name, RetryPolicy::Full)?.as_slice(), counts)?;
             anyhow::Ok(self.has(name))
         };
         let formats = self.kind.weight_files();
@@ -162,57 +170,58 @@ impl Repository {
                 return Ok(());
             }
             if fetch(&index)? {
-                let mut lacking = Vec::new();
+                let mut uncached = Vec::new();
                 for shard in shard_names(&self.folder().join(index))? {
-                    let remote = self.lacking(&shard, Patience::Full)?;
+                    let remote = self.uncached(&shard, RetryPolicy::Full)?;
                     ensure!(remote.is_some() || self.has(&shard), "its shard {shard} is missing");
-                    lacking.extend(remote);
+                    uncached.extend(remote);
                 }
-                return self.download(&lacking, tally);
+                return self.download(&uncached, counts);
             }
         }
         bail!("it has no {}", formats.join(" or "))
     }
 
     /// The file, if the repository has it and the cache does not.
-    fn lacking(&self, name: &str, patience: Patience) -> Result<Option<Remote>> {
-        let known = self.cache.knows(&self.revision, name);
-        let must_believe = known == Known::SaidAbsent && environment::offline().is_some();
-        if must_believe || matches!(known, Known::Present | Known::Absent) {
+    fn uncached(&self, name: &str, policy: RetryPolicy) -> Result<Option<RemoteFile>> {
+        let status = self.cache.status(&self.revision, name);
+        let must_believe =
+            status == CacheStatus::UnconfirmedAbsent && environment::offline().is_some();
+        if must_believe || matches!(status, CacheStatus::Present | CacheStatus::Absent) {
             return Ok(None);
         }
         let client = self.client(name)?;
-        let ask = |name: &str| client.describe(&self.revision, name, patience);
+        let ask = |name: &str| client.describe(&self.revision, name, policy);
         let listed = || {
             let listing = self.listing.get_or_init(|| client.list(&self.revision));
             listing.as_ref().map(|files| files.contains(name))
         };
-        // A mirror that signs no 404 and lists no files is believed for this run, while it works.
-        let signs_nothing = || {
-            let works = matches!(ask(self.kind.anchor())?, Answer::Found(_));
-            Ok::<_, Fault>(works && matches!(ask("no-such-file")?, Answer::Unsigned))
+        // A mirror that marks no 404 as its own and lists no files is believed for this run, while it works.
+        let marks_no_404 = || {
+            let works = matches!(ask(self.kind.required_file())?, FileLookup::Found(_));
+            Ok::<_, RequestError>(works && matches!(ask("no-such-file")?, FileLookup::Foreign404))
         };
-        let remote = retry(patience, || match ask(name)? {
-            Answer::Found(remote) => Ok(Some(remote)),
-            Answer::Unsigned if listed().is_none() && signs_nothing()? => Ok(None),
-            Answer::Unsigned if listed() != Some(false) => {
-                Err(Fault::passing("the 404 that came is not the Hub's, and may be a proxy's"))
-            }
-            Answer::Absent | Answer::Unsigned => {
+        let remote = retry(policy, || match ask(name)? {
+            FileLookup::Found(remote) => Ok(Some(remote)),
+            FileLookup::Foreign404 if listed().is_none() && marks_no_404()? => Ok(None),
+            FileLookup::Foreign404 if listed() != Some(false) => Err(RequestError::transient(
+                "the 404 that came is not the Hub's, and may be a proxy's",
+            )),
+            FileLookup::Absent | FileLookup::Foreign404 => {
                 self.cache.note_absent(&self.revision, name);
                 Ok(None)
             }
         });
         let remote = remote.with_context(|| name.to_owned())?;
         ensure!(
-            remote.is_some() || known != Known::Damaged,
+            remote.is_some() || status != CacheStatus::Damaged,
             "the cached {name} is damaged, and the Hub has none"
         );
         Ok(remote)
     }
 
-    fn download(&self, files: &[Remote], tally: &Tally) -> Result<()> {
-        tally.total.fetch_add(
+    fn download(&self, files: &[RemoteFile], counts: &ByteCounts) -> Result<()> {
+        counts.total.fetch_add(
             files.iter().filter_map(|file| file.size).fold(0, u64::saturating_add),
             Relaxed,
         );
@@ -220,8 +229,9 @@ impl Repository {
         let next = || queue.lock().ok()?.next();
         let work = || {
             std::iter::from_fn(next).try_for_each(|remote| {
-                let (client, cache) = (self.client(&remote.name)?, &self.cache);
-                let download = Download { client, cache, remote, tally, counted: 0 };
+                let client = self.client(&remote.name)?;
+                let cache = &self.cache;
+                let download = Download { client, cache, remote, counts, counted: 0 };
                 download.run().with_context(|| remote.name.clone())
             })
         };
@@ -233,9 +243,10 @@ impl Repository {
     }
 
     /// `wanted` is the file for which it is needed.
-    fn client(&self, wanted: &str) -> Result<&Client> {
+    fn client(&self, wanted: &str) -> Result<&HubClient> {
         if let Some(variable) = environment::offline() {
-            let (folder, revision) = (self.cache.folder.display(), &self.revision);
+            let folder = self.cache.folder.display();
+            let revision = &self.revision;
             bail!(
                 "{folder} has no intact {wanted} of the revision {revision}, and {variable} is set"
             );
@@ -243,7 +254,7 @@ impl Repository {
         if let Some(client) = self.client.get() {
             return Ok(client);
         }
-        let client = Client::new(&self.name, self.token.as_ref())?;
+        let client = HubClient::new(&self.name, self.token.as_ref())?;
         Ok(self.client.get_or_init(|| client))
     }
 }

@@ -1,4 +1,4 @@
-//! Trying again, for as long as the Hub asks or the work gets on.
+//! Retries with exponential backoff, or after the pause that the Hub asks for.
 
 use std::time::{Duration, Instant};
 
@@ -13,47 +13,51 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 pub const BRIEF: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Patience {
+pub enum RetryPolicy {
     Full,
     Brief,
 }
 
-pub enum Fault {
+pub enum RequestError {
     /// Another try may succeed, after the pause that the server asks for.
-    Passing(anyhow::Error, Option<Duration>),
+    Transient(anyhow::Error, Option<Duration>),
     /// The same, but the try got further than any before it.
     Interrupted(anyhow::Error),
-    Final(anyhow::Error),
+    Permanent(anyhow::Error),
 }
 
-impl Fault {
-    pub fn passing(cause: impl std::fmt::Display) -> Self {
-        Self::Passing(anyhow!("{cause}"), None)
+impl RequestError {
+    pub fn transient(cause: impl std::fmt::Display) -> Self {
+        Self::Transient(anyhow!("{cause}"), None)
     }
 }
 
-impl<E: Into<anyhow::Error>> From<E> for Fault {
+impl<E: Into<anyhow::Error>> From<E> for RequestError {
     fn from(error: E) -> Self {
-        Self::Final(error.into())
+        Self::Permanent(error.into())
     }
 }
 
-pub fn retry<T>(patience: Patience, mut attempt: impl FnMut() -> Result<T, Fault>) -> Result<T> {
-    let (began, mut failures) = (Instant::now(), 0);
+pub fn retry<T>(
+    policy: RetryPolicy,
+    mut attempt: impl FnMut() -> Result<T, RequestError>,
+) -> Result<T> {
+    let began = Instant::now();
+    let mut failures = 0;
     loop {
         let (error, asked) = match attempt() {
             Ok(done) => return Ok(done),
-            Err(Fault::Final(error)) => return Err(error),
-            Err(Fault::Passing(error, asked)) => (error, asked),
-            Err(Fault::Interrupted(error)) => {
+            Err(RequestError::Permanent(error)) => return Err(error),
+            Err(RequestError::Transient(error, asked)) => (error, asked),
+            Err(RequestError::Interrupted(error)) => {
                 failures = 0;
                 (error, None)
             }
         };
         let pause = asked.unwrap_or_default().max(FIRST_PAUSE * 2_u32.pow(failures.min(5)));
-        let goes_on = match patience {
-            Patience::Full => failures < RETRIES && pause <= LONGEST_PAUSE,
-            Patience::Brief => failures < 2 && pause < BRIEF.saturating_sub(began.elapsed()),
+        let goes_on = match policy {
+            RetryPolicy::Full => failures < RETRIES && pause <= LONGEST_PAUSE,
+            RetryPolicy::Brief => failures < 2 && pause < BRIEF.saturating_sub(began.elapsed()),
         };
         if !goes_on {
             let when = asked.filter(|pause| pause.as_secs() > 0);
@@ -63,6 +67,7 @@ pub fn retry<T>(patience: Patience, mut attempt: impl FnMut() -> Result<T, Fault
         if asked == Some(pause) && pause.as_secs() >= 2 {
             eprintln!("note: The Hub is busy, and asks to wait {} s.", pause.as_secs());
         }
+        tracing::info!(?pause, "trying again: {error:#}");
         std::thread::sleep(pause);
         failures += 1;
     }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::bitsandbytes::state_name;
 use crate::backend::DType;
-use crate::model::checkpoint::{Checkpoint, Stored};
+use crate::model::checkpoint::{Checkpoint, StoredTensor};
 use crate::model::{Architecture, BaseTensor, Role};
 
 /// Buffers that older code saved beside the weights, and that follow from the config.
@@ -34,7 +34,7 @@ impl BaseWeights {
         Ok(base)
     }
 
-    pub fn stored(&self, tensor: &BaseTensor) -> Result<Stored<'_>> {
+    pub fn stored(&self, tensor: &BaseTensor) -> Result<StoredTensor<'_>> {
         match self.tied.as_ref().filter(|_| tensor.is_table()) {
             Some(name) => self.checkpoint.get(name),
             None => self.checkpoint.get(&tensor.name()),

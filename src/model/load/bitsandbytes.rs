@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use crate::backend::nf4::{BLOCK, GROUP, LEVELS, Nf4Weight, Scales};
 use crate::backend::{Device, Matrix};
-use crate::model::checkpoint::{Checkpoint, Stored, all_finite};
+use crate::model::checkpoint::{Checkpoint, StoredTensor, all_finite};
 
 /// The name of the tensor that describes a quantised one.
 pub fn state_name(weight: &str) -> String {
@@ -44,7 +44,7 @@ pub fn load(
     );
     let part = |suffix: &str| checkpoint.get(&format!("{name}.{suffix}"));
     ensure!(part("quant_map")?.all_floats()? == LEVELS, "{stored} does not use NF4's levels");
-    let mut copy = |stored: &Stored<'_>, view| copy(device, stored, view, checksum);
+    let mut copy = |stored: &StoredTensor<'_>, view| copy(device, stored, view, checksum);
     copy(&stored, weight.codes)?;
     match (&mut weight.scales, state.nested_offset) {
         (Scales::Plain(scales), None) => copy(&part("absmax")?, *scales)?,
@@ -63,7 +63,7 @@ pub fn load(
 /// Goes by bytes, since `bnb_4bit_quant_storage` may dress the codes up as another type.
 fn copy(
     device: &mut Device,
-    stored: &Stored<'_>,
+    stored: &StoredTensor<'_>,
     view: Matrix,
     checksum: &mut Digest,
 ) -> Result<()> {

@@ -9,7 +9,7 @@ use super::config::AdapterConfig;
 use super::{Origin, STORAGE_NOTE, table_factors};
 use crate::args::{self, Targets};
 use crate::backend::{DType, Device};
-use crate::model::checkpoint::{Checkpoint, Stored};
+use crate::model::checkpoint::{Checkpoint, StoredTensor};
 use crate::model::hub::{ADAPTER_CONFIG, ADAPTER_FILES};
 use crate::model::{
     Architecture, BaseTensor, Lora, Model, Part, Role, Spec, Storage, Trained, TrainedTensor,
@@ -112,7 +112,7 @@ impl SavedAdapter {
     }
 
     /// One of the adapter's tensors for a base tensor, such as its `lora_A`.
-    pub fn find(&self, part: Part, base: &BaseTensor) -> Option<Stored<'_>> {
+    pub fn find(&self, part: Part, base: &BaseTensor) -> Option<StoredTensor<'_>> {
         self.checkpoint.find(self.names.get(&part.peft_name(base))?)
     }
 

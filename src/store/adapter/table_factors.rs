@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::TokenRow;
 use crate::backend::Device;
-use crate::model::checkpoint::Stored;
+use crate::model::checkpoint::StoredTensor;
 use crate::model::{Architecture, BaseTensor, Lora, Model, Part, Role, TrainedTensor, short_name};
 use crate::store::tensor_file::TensorWriter;
 
@@ -76,7 +76,7 @@ pub(super) fn write(
 /// Each token's change, or `None` for factors of any other form.
 pub(super) fn read(
     table: &BaseTensor,
-    [a, b]: [Stored; 2],
+    [a, b]: [StoredTensor; 2],
     lora: &Lora,
 ) -> Result<Option<Vec<TokenRow>>> {
     let rank = lora.rank;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::text::tokenizer::Place;
+use crate::text::tokenizer::TextPosition;
 
 #[derive(Default)]
 pub struct Layout {
@@ -23,7 +23,7 @@ pub struct Cut {
     pub bytes: Range<usize>,
     pub token: Option<u32>,
     /// The place of the text that follows.
-    pub next: Place,
+    pub next: TextPosition,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -67,11 +67,15 @@ impl Layout {
     pub fn push_token(&mut self, id: u32, spelling: &str) -> Range<usize> {
         let bytes = self.text.len()..self.text.len() + spelling.len();
         self.text.push_str(spelling);
-        self.cuts.push(Cut { bytes: bytes.clone(), token: Some(id), next: Place::AfterToken });
+        self.cuts.push(Cut {
+            bytes: bytes.clone(),
+            token: Some(id),
+            next: TextPosition::AfterToken,
+        });
         bytes
     }
 
-    pub fn push_cut(&mut self, at: usize, next: Place) {
+    pub fn push_cut(&mut self, at: usize, next: TextPosition) {
         self.cuts.push(Cut { bytes: at..at, token: None, next });
     }
 
@@ -79,7 +83,7 @@ impl Layout {
     pub fn interrupt(&mut self, at: usize) {
         let index = self.cuts.partition_point(|cut| cut.bytes.end < at);
         if self.cuts.get(index).is_none_or(|cut| cut.bytes.start > at) {
-            self.cuts.insert(index, Cut { bytes: at..at, token: None, next: Place::Within });
+            self.cuts.insert(index, Cut { bytes: at..at, token: None, next: TextPosition::Within });
         }
     }
 

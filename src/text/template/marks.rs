@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use super::layout::{Layout, Part, TextSpan};
 use super::think::CLOSE;
 use crate::text::Conversation;
-use crate::text::tokenizer::{AddedToken, Matcher, Place};
+use crate::text::tokenizer::{AddedToken, Matcher, TextPosition};
 
 /// Rare ideographs: printable and without case, so that no filter escapes or changes them.
 pub const ESCAPES: RangeInclusive<char> = '\u{2a000}'..='\u{2a6d6}';
@@ -65,7 +65,7 @@ impl Control {
             } else if !token.special || token.in_text {
                 // The tokenizer itself would match such a one, unless it is split.
                 let within = part.ceil_char_boundary(found.start + 1) - done;
-                layout.push_cut(layout.text.len() + within, Place::Within);
+                layout.push_cut(layout.text.len() + within, TextPosition::Within);
             }
         }
         layout.text.push_str(&part[done..]);
@@ -167,7 +167,7 @@ impl<'a> Marks<'a> {
                     layout.texts.push(TextSpan { message, part, start, end: at, is_repeat: true });
                 }
                 (Some(TRAINED), Ok(message)) => layout.trained.push((message, at)),
-                (Some(APART), _) => layout.push_cut(at, Place::Start),
+                (Some(APART), _) => layout.push_cut(at, TextPosition::Start),
                 _ => {}
             }
         }

@@ -30,7 +30,7 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
 
-use super::tokenizer::{AddedToken, Place, Tokens};
+use super::tokenizer::{AddedToken, TextPosition, TokenOffsets};
 use super::{Conversation, Encoded, Message, Role, Tokenizer};
 use context::Variables;
 pub use defaults::Defaults;
@@ -274,10 +274,10 @@ impl Template {
         Ok(marks.parse(&text))
     }
 
-    fn tokenize(&self, layout: &Layout) -> Result<Tokens> {
-        let mut tokens = Tokens::expecting(&layout.text);
+    fn tokenize(&self, layout: &Layout) -> Result<TokenOffsets> {
+        let mut tokens = TokenOffsets::expecting(&layout.text);
         let mut start = 0;
-        let mut place = Place::Start;
+        let mut place = TextPosition::Start;
         for cut in &layout.cuts {
             self.tokenizer.append(
                 &layout.text[start..cut.bytes.start],

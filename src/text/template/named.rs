@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::args::nearest;
 use crate::text::Tokenizer;
-use crate::text::tokenizer::{AddedToken, Family, Place};
+use crate::text::tokenizer::{AddedToken, TextPosition, TokenizerFamily};
 
 pub struct Named {
     pub name: &'static str,
@@ -236,16 +236,18 @@ pub fn find(name: &str) -> Result<&'static Named> {
 /// The name of the chat format that the authors' code builds for this tokenizer.
 pub fn of_family(tokenizer: &Tokenizer) -> Option<&'static str> {
     match tokenizer.family() {
-        Family::Standard | Family::Qwen { chat: false } => None,
-        Family::BaichuanChat { user, .. } if tokenizer.spelling(user) == "<reserved_106>" => {
+        TokenizerFamily::Standard | TokenizerFamily::Qwen { chat: false } => None,
+        TokenizerFamily::BaichuanChat { user, .. }
+            if tokenizer.spelling(user) == "<reserved_106>" =>
+        {
             Some("baichuan2")
         }
-        Family::BaichuanChat { .. } => Some("baichuan"),
-        Family::ChatGlm => Some("chatglm"),
-        Family::ChatGlm2 | Family::ChatGlm2Or3 => Some("chatglm2"),
-        Family::ChatGlm3 => Some("chatglm3"),
-        Family::Glm4 => Some("glm4"),
-        Family::Qwen { chat: true } => Some("qwen"),
+        TokenizerFamily::BaichuanChat { .. } => Some("baichuan"),
+        TokenizerFamily::ChatGlm => Some("chatglm"),
+        TokenizerFamily::ChatGlm2 | TokenizerFamily::ChatGlm2Or3 => Some("chatglm2"),
+        TokenizerFamily::ChatGlm3 => Some("chatglm3"),
+        TokenizerFamily::Glm4 => Some("glm4"),
+        TokenizerFamily::Qwen { chat: true } => Some("qwen"),
     }
 }
 
@@ -253,7 +255,7 @@ impl Named {
     /// The spellings of `needs`. Baichuan's two markers are ids, named otherwise in each generation.
     fn needed(&self, tokenizer: &Tokenizer) -> Vec<String> {
         let markers = match tokenizer.family() {
-            Family::BaichuanChat { user, assistant } => [user, assistant],
+            TokenizerFamily::BaichuanChat { user, assistant } => [user, assistant],
             _ => [195, 196],
         };
         let is_marker = |spelling: &str| spelling.starts_with("<reserved_");
@@ -303,7 +305,13 @@ impl Named {
                 "control_tokens",
                 json!(tokenizer.added_tokens().iter().any(|t| t.content == "[INST]")),
             ),
-            ("tiktoken", json!(matches!(tokenizer.family(), Family::Qwen { .. } | Family::Glm4))),
+            (
+                "tiktoken",
+                json!(matches!(
+                    tokenizer.family(),
+                    TokenizerFamily::Qwen { .. } | TokenizerFamily::Glm4
+                )),
+            ),
         ];
         self.assignments(facts) + self.settings + self.format
     }
@@ -312,8 +320,8 @@ impl Named {
     /// by the space that SentencePiece puts first, so the space is written out.
     pub fn exported(&self, tokenizer: &Tokenizer) -> String {
         let space = |needed: bool| json!(if needed { " " } else { "" });
-        let prefixes = tokenizer.prefixes_space(Place::Start);
-        let anew = space(prefixes && !tokenizer.prefixes_space(Place::AfterToken));
+        let prefixes = tokenizer.prefixes_space(TextPosition::Start);
+        let anew = space(prefixes && !tokenizer.prefixes_space(TextPosition::AfterToken));
         self.assignments([("apart", space(prefixes)), ("anew", anew)]) + &self.source(tokenizer)
     }
 

@@ -5,7 +5,7 @@ use anyhow::Result;
 
 use super::Template;
 use super::layout::Layout;
-use crate::text::tokenizer::Family;
+use crate::text::tokenizer::TokenizerFamily;
 
 impl Template {
     /// Whether `text` is ready to be trained: it is a chat, or ends with a stop token.
@@ -80,14 +80,16 @@ impl Template {
     fn opened(&self, layout: &Layout) -> Result<Vec<u32>> {
         let ids = self.tokenize(layout)?.ids;
         let names: &[&str] = match self.tokenizer.family() {
-            Family::ChatGlm2 | Family::ChatGlm3 | Family::ChatGlm2Or3 => &["[gMASK]", "sop"],
-            Family::Glm4 => &["[gMASK]", "<sop>"],
+            TokenizerFamily::ChatGlm2
+            | TokenizerFamily::ChatGlm3
+            | TokenizerFamily::ChatGlm2Or3 => &["[gMASK]", "sop"],
+            TokenizerFamily::Glm4 => &["[gMASK]", "<sop>"],
             _ => &[],
         };
         let mut opening =
             Vec::from_iter(names.iter().filter_map(|name| self.tokenizer.id_of(name)));
         // ChatGLM-6B's BOS opens an answer, not a text.
-        if opening.is_empty() && self.tokenizer.family() != Family::ChatGlm {
+        if opening.is_empty() && self.tokenizer.family() != TokenizerFamily::ChatGlm {
             opening.extend(self.tokenizer.automatic_bos());
         }
         Ok(if ids.is_empty() || ids.starts_with(&opening) { ids } else { [opening, ids].concat() })

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::entries::Entry;
 use super::inline_calls;
 use super::layout::{Layout, Part};
-use crate::text::tokenizer::Tokens;
+use crate::text::tokenizer::TokenOffsets;
 use crate::text::{Encoded, Kind, Role, Tokenizer};
 
 /// The bytes from the end of the span before up to `end`.
@@ -263,7 +263,7 @@ fn cover(mut parts: Vec<(Range<usize>, Kind)>, answer_ends: &[usize]) -> Vec<Byt
 
 /// Gives each token the part of the bytes that it covers. One that covers several is trained if
 /// any of them is, and otherwise counts as frame, so that cutting a prompt leaves the frame whole.
-pub fn label(tokens: Tokens, spans: &[ByteSpan]) -> Encoded {
+pub fn label(tokens: TokenOffsets, spans: &[ByteSpan]) -> Encoded {
     let weight = |span: &&ByteSpan| match span.kind {
         Kind::System | Kind::Prompt => 0,
         Kind::Frame => 1,

@@ -10,14 +10,14 @@ use rustc_hash::FxHashMap;
 use unicode_normalization::char::canonical_combining_class;
 use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 
-use super::merges::{INERT, Merges, Word};
-use super::tokens::{Rewritten, Tokens};
+use super::merges::{Merges, NO_TOKEN, Word};
+use super::tokens::{NormalizedText, TokenOffsets};
 
 /// How every pattern of this kind ends: white space leaves its last character to the next word.
 pub(super) const SPACES: &str = r"|\s+(?!\S)|\s+";
 
 /// How a text is cut into words, which no token crosses.
-pub(super) struct Splitter {
+pub(super) struct PreTokenizer {
     /// The pattern less `SPACES`, then `\s+`. Doing the look-ahead by hand lets a DFA do the rest.
     patterns: DFA,
     caches: Pool<Option<Cache>>,
@@ -25,8 +25,8 @@ pub(super) struct Splitter {
     lone_digits: bool,
 }
 
-impl Splitter {
-    /// `None` for a pattern that needs a backtracking engine.
+impl PreTokenizer {
+    /// `None` for a pattern that needs backtracking.
     pub fn new(pattern: &str, lone_digits: bool) -> Option<Self> {
         let possessive = ["?+", "*+", "++", "}+"].iter().any(|quantifier| {
             pattern.replace("{L}", "").replace("{N}", "").replace("{M}", "").contains(quantifier)
@@ -83,7 +83,7 @@ impl Splitter {
 }
 
 pub(super) struct ByteLevel {
-    splitter: Splitter,
+    pre_tokenizer: PreTokenizer,
     nfc: bool,
     merges: Merges,
     byte_ids: [u32; 256],
@@ -93,37 +93,40 @@ pub(super) struct ByteLevel {
 }
 
 impl ByteLevel {
-    /// With `whole_words`, a word found in `surfaces` is one token whatever the merges would give.
+    /// With `whole_words`, a word found in `token_bytes` is one token whatever the merges would give.
     pub fn new(
-        splitter: Splitter,
+        pre_tokenizer: PreTokenizer,
         nfc: bool,
-        surfaces: &[Vec<u8>],
+        token_bytes: &[Vec<u8>],
         merges: Merges,
         whole_words: bool,
     ) -> Self {
         let known = if whole_words { OnceLock::from(true) } else { OnceLock::new() };
         let words: FxHashMap<Box<[u8]>, _> = (0..)
-            .zip(surfaces)
-            .map(|(id, surface)| (surface.as_slice().into(), (id, known.clone())))
+            .zip(token_bytes)
+            .map(|(id, decoded)| (decoded.as_slice().into(), (id, known.clone())))
             .collect();
-        let byte_ids =
-            std::array::from_fn(|byte| words.get(&[byte as u8][..]).map_or(INERT, |word| word.0));
-        Self { splitter, nfc, merges, byte_ids, words }
+        let byte_ids = std::array::from_fn(|byte| {
+            words.get(&[byte as u8][..]).map_or(NO_TOKEN, |word| word.0)
+        });
+        Self { pre_tokenizer, nfc, merges, byte_ids, words }
     }
 
-    pub fn encode(&self, text: &str, out: &mut Tokens) -> Result<()> {
+    pub fn encode(&self, text: &str, out: &mut TokenOffsets) -> Result<()> {
         if !self.nfc || text.is_ascii() || is_nfc_quick(text.chars()) == IsNormalized::Yes {
             return self.encode_normalised(text, out);
         }
-        let (composed, first) = (compose(text), out.ids.len());
+        let composed = compose(text);
+        let first = out.ids.len();
         self.encode_normalised(&composed.text, out)?;
         composed.map_back(first, out);
         Ok(())
     }
 
-    fn encode_normalised(&self, text: &str, out: &mut Tokens) -> Result<()> {
-        let (mut word, mut start) = (Word::default(), 0);
-        self.splitter.split(text, |end| {
+    fn encode_normalised(&self, text: &str, out: &mut TokenOffsets) -> Result<()> {
+        let mut word = Word::default();
+        let mut start = 0;
+        self.pre_tokenizer.split(text, |end| {
             let bytes = &text.as_bytes()[start..end];
             match self.words.get(bytes) {
                 Some((id, whole)) if *whole.get_or_init(|| self.merges_into(bytes, *id)) => {
@@ -144,7 +147,7 @@ impl ByteLevel {
     fn merge(&self, bytes: &[u8], start: usize, word: &mut Word, emit: impl FnMut(u32, usize)) {
         for (end, &byte) in (start + 1..).zip(bytes) {
             // SmolLM has no token for some control bytes, and its own tokenizer drops them.
-            if self.byte_ids[usize::from(byte)] != INERT {
+            if self.byte_ids[usize::from(byte)] != NO_TOKEN {
                 word.push(self.byte_ids[usize::from(byte)], end);
             }
         }
@@ -153,12 +156,13 @@ impl ByteLevel {
 }
 
 /// NFC, applied between the characters that nothing before them can combine with.
-fn compose(text: &str) -> Rewritten {
+fn compose(text: &str) -> NormalizedText {
     let stable = |character| {
         canonical_combining_class(character) == 0
             && is_nfc_quick(std::iter::once(character)) == IsNormalized::Yes
     };
-    let (mut composed, mut start) = (Rewritten::of(text), 0);
+    let mut composed = NormalizedText::of(text);
+    let mut start = 0;
     for end in text.match_indices(stable).map(|(at, _)| at).chain([text.len()]) {
         text[start..end].nfc().for_each(|character| composed.push(character, start));
         start = end;

@@ -2,7 +2,7 @@
 //!
 //! Any other is there to be used in texts, as one that the user added or Qwen's `<|box_start|>`.
 
-use super::{AddedToken, Family, Folder};
+use super::{AddedToken, Folder, TokenizerFamily};
 
 /// The letters of the markers that chat formats use. A base model often has them without a
 /// template, and some templates put them together from a role's name.
@@ -13,7 +13,7 @@ const MARKERS: &str = "s bos eos pad unk mask gmask smask sop eop eot eotid eomi
     reserved102 reserved103 reserved106 reserved107";
 
 /// Marks the special tokens that a text may spell.
-pub(super) fn admit_others(added: &mut [AddedToken], folder: &Folder, family: Family) {
+pub(super) fn mark_non_control(added: &mut [AddedToken], folder: &Folder, family: TokenizerFamily) {
     if folder.settings["split_special_tokens"] == true {
         return;
     }
@@ -23,7 +23,8 @@ pub(super) fn admit_others(added: &mut [AddedToken], folder: &Folder, family: Fa
     let roles = ["bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token"];
     let roles = roles.map(|key| folder.token_name(key));
     // The authors' code fills spare ids with names, which mean nothing until a file lists them.
-    let (mut spare, listed) = (family.appended_tokens(0), folder.special_names());
+    let mut spare = family.appended_tokens(0);
+    let listed = folder.special_names();
     spare.retain(|token| !listed.contains(token.content.as_str()));
     for token in added.iter_mut().filter(|token| token.special) {
         let letters = token.content.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");

@@ -6,7 +6,7 @@ use super::AddedToken;
 use super::folder::{Folder, read_text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
+pub enum TokenizerFamily {
     /// One whose files say everything.
     Standard,
     /// A Baichuan chat model, with the ids that open a user's message and an answer.
@@ -31,7 +31,7 @@ const GLM_ROLES: [&str; 4] = ["<|system|>", "<|user|>", "<|assistant|>", "<|obse
 const GLM4_MEDIA: [&str; 4] =
     ["<|begin_of_image|>", "<|end_of_image|>", "<|begin_of_video|>", "<|end_of_video|>"];
 
-impl Family {
+impl TokenizerFamily {
     pub(super) fn of(folder: &Folder, tiktoken: bool) -> Result<Self> {
         let class = folder.settings["tokenizer_class"].as_str().unwrap_or_default();
         let glm = class.starts_with("ChatGLM") || folder.model["model_type"] == "chatglm";

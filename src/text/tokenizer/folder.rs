@@ -176,9 +176,9 @@ fn spelling(token: &Value) -> Option<&str> {
     token.as_str().or_else(|| token["content"].as_str())
 }
 
-type Object = serde_json::Map<String, Value>;
+type JsonObject = serde_json::Map<String, Value>;
 
-fn declared_tokens(settings: &Value, by_name: Object) -> Result<Vec<AddedToken>> {
+fn declared_tokens(settings: &Value, by_name: JsonObject) -> Result<Vec<AddedToken>> {
     let mut tokens = Vec::new();
     for (id, token) in settings["added_tokens_decoder"].as_object().into_iter().flatten() {
         let id = id.parse().with_context(|| format!("{id:?} is not a token id"))?;
@@ -212,7 +212,7 @@ pub fn read_text(path: &Path) -> Result<Option<String>> {
 }
 
 /// The JSON object in a file, or `None` if the file does not exist.
-pub fn read_json(path: &Path) -> Result<Option<Object>> {
+pub fn read_json(path: &Path) -> Result<Option<JsonObject>> {
     let object = read_text(path)?.map(|text| serde_json::from_str(&text)).transpose();
     object.with_context(|| format!("{} is damaged; repair it or download it again", path.display()))
 }

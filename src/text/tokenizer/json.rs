@@ -1,4 +1,4 @@
-//! Reads `tokenizer.json`. The two pipelines that our model families use run on our own engines,
+//! Reads `tokenizer.json`. The two pipelines that our model families use run on our own encoders,
 //! which are several times faster; any other runs on the `tokenizers` crate.
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -6,10 +6,10 @@ use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::byte_level::{ByteLevel, SPACES, Splitter};
+use super::byte_level::{ByteLevel, PreTokenizer, SPACES};
 use super::merges::Merges;
 use super::sentencepiece::{self, LLAMA_CLASSES, Prefix};
-use super::{AddedToken, Engine, Folder, Vocabulary, set_surface};
+use super::{AddedToken, Encoder, Folder, Vocabulary, set_token_bytes};
 use crate::panics::contain;
 
 /// The pattern of the `ByteLevel` pre-tokenizer, less `SPACES`.
@@ -26,14 +26,14 @@ struct Pipeline {
     normalizer: Value,
     pre_tokenizer: Value,
     post_processor: Value,
-    model: Model,
+    model: JsonModel,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Model {
+struct JsonModel {
     vocab: Value,
-    merges: Option<Vec<Merge>>,
+    merges: Option<Vec<MergeRule>>,
     byte_fallback: bool,
     ignore_merges: bool,
     continuing_subword_prefix: Option<String>,
@@ -43,7 +43,7 @@ struct Model {
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Merge {
+enum MergeRule {
     Spaced(String),
     Pair(String, String),
 }
@@ -59,18 +59,18 @@ pub(super) fn read(bytes: &[u8], folder: &Folder) -> Result<Vocabulary> {
     let restated = pipeline.follow_prefix_setting(folder);
     let added = folder.complete(pipeline.added_tokens.clone());
     let own = match pipeline.byte_level()? {
-        Some(engine) => Some(engine),
+        Some(encoder) => Some(encoder),
         None => pipeline.sentencepiece(&added)?,
     };
-    let in_library = || contain(|| general(bytes, restated.then_some(&pipeline), &added));
-    let (engine, surfaces) = own.map_or_else(in_library, Ok)?;
+    let in_library = || contain(|| library_encoder(bytes, restated.then_some(&pipeline), &added));
+    let (encoder, token_bytes) = own.map_or_else(in_library, Ok)?;
     let adds_bos = steps(&pipeline.post_processor, "processors")
         .iter()
         .any(|step| step["single"][0].get("SpecialToken").is_some());
-    Ok(Vocabulary { engine, surfaces, added, adds_bos })
+    Ok(Vocabulary { encoder, token_bytes, added, adds_bos })
 }
 
-type Loaded = (Engine, Vec<Vec<u8>>);
+type EncoderAndBytes = (Encoder, Vec<Vec<u8>>);
 
 impl Pipeline {
     /// transformers lets `add_prefix_space` overrule this file. Returns whether it did.
@@ -105,48 +105,50 @@ impl Pipeline {
         true
     }
 
-    fn byte_level(&self) -> Result<Option<Loaded>> {
+    fn byte_level(&self) -> Result<Option<EncoderAndBytes>> {
         let nfc = match steps(&self.normalizer, "normalizers") {
             [] => false,
             [only] if only["type"] == "NFC" => true,
             _ => return Ok(None),
         };
-        let Some(splitter) = self.splitter().filter(|_| self.model.is_plain_bpe()) else {
+        let Some(pre_tokenizer) = self.pre_tokenizer().filter(|_| self.model.is_plain_bpe()) else {
             return Ok(None);
         };
-        let (ids, alphabet) = (self.model.ids()?, byte_alphabet());
+        let ids = self.model.ids()?;
+        let alphabet = byte_alphabet();
         let covers_bytes = alphabet.keys().all(|letter| ids.contains_key(&*letter.to_string()));
         if !covers_bytes && (self.model.unk_token.is_some() || self.model.byte_fallback) {
             return Ok(None);
         }
-        let mut surfaces = Vec::new();
+        let mut token_bytes = Vec::new();
         for (token, &id) in &ids {
             let bytes: Option<_> = token.chars().map(|c| alphabet.get(&c).copied()).collect();
-            set_surface(&mut surfaces, id, bytes.unwrap_or_default())?;
+            set_token_bytes(&mut token_bytes, id, bytes.unwrap_or_default())?;
         }
         let merges = self.model.merges(&ids)?;
-        let engine = ByteLevel::new(splitter, nfc, &surfaces, merges, self.model.ignore_merges);
-        Ok(Some((Engine::ByteLevel(Box::new(engine)), surfaces)))
+        let encoder =
+            ByteLevel::new(pre_tokenizer, nfc, &token_bytes, merges, self.model.ignore_merges);
+        Ok(Some((Encoder::ByteLevel(Box::new(encoder)), token_bytes)))
     }
 
-    fn splitter(&self) -> Option<Splitter> {
+    fn pre_tokenizer(&self) -> Option<PreTokenizer> {
         let (last, before) = steps(&self.pre_tokenizer, "pretokenizers").split_last()?;
         if last["type"] != "ByteLevel" || last["add_prefix_space"] != false {
             return None;
         }
         let gpt2 = format!("{GPT2_WORDS}{SPACES}");
         match (before, last["use_regex"] != false) {
-            ([], true) => Splitter::new(&gpt2, false),
-            ([step], true) if step["individual_digits"] == true => Splitter::new(&gpt2, true),
+            ([], true) => PreTokenizer::new(&gpt2, false),
+            ([step], true) if step["individual_digits"] == true => PreTokenizer::new(&gpt2, true),
             ([step], false) if step["behavior"] == "Isolated" && step["invert"] == false => {
-                Splitter::new(step["pattern"]["Regex"].as_str()?, false)
+                PreTokenizer::new(step["pattern"]["Regex"].as_str()?, false)
             }
             _ => None,
         }
     }
 
     /// A SentencePiece BPE model as transformers converts it, in the older or the newer way.
-    fn sentencepiece(&self, added: &[AddedToken]) -> Result<Option<Loaded>> {
+    fn sentencepiece(&self, added: &[AddedToken]) -> Result<Option<EncoderAndBytes>> {
         let prepend = json!({"type": "Prepend", "prepend": "▁"});
         let replace = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
         let normalizers = steps(&self.normalizer, "normalizers");
@@ -173,7 +175,7 @@ impl Pipeline {
     }
 }
 
-impl Model {
+impl JsonModel {
     fn is_plain_bpe(&self) -> bool {
         let unset = |affix: &Option<String>| affix.as_ref().is_none_or(String::is_empty);
         self.merges.is_some()
@@ -192,8 +194,8 @@ impl Model {
         let mut merges = Merges::default();
         for (rank, merge) in (0..).zip(self.merges.iter().flatten()) {
             let (left, right) = match merge {
-                Merge::Spaced(pair) => pair.split_once(' ').unwrap_or((pair, "")),
-                Merge::Pair(left, right) => (left.as_str(), right.as_str()),
+                MergeRule::Spaced(pair) => pair.split_once(' ').unwrap_or((pair, "")),
+                MergeRule::Pair(left, right) => (left.as_str(), right.as_str()),
             };
             let id = |token: &str| {
                 ids.get(token).copied().with_context(|| format!("merge {rank} lacks {token:?}"))
@@ -205,8 +207,12 @@ impl Model {
 }
 
 /// `restated` has the first stages, where they differ from the file's.
-fn general(bytes: &[u8], restated: Option<&Pipeline>, added: &[AddedToken]) -> Result<Loaded> {
-    let mut engine: tokenizers::Tokenizer = match restated {
+fn library_encoder(
+    bytes: &[u8],
+    restated: Option<&Pipeline>,
+    added: &[AddedToken],
+) -> Result<EncoderAndBytes> {
+    let mut encoder: tokenizers::Tokenizer = match restated {
         None => serde_json::from_slice(bytes)?,
         Some(pipeline) => {
             let mut file: Value = serde_json::from_slice(bytes)?;
@@ -215,17 +221,17 @@ fn general(bytes: &[u8], restated: Option<&Pipeline>, added: &[AddedToken]) -> R
             serde_json::from_str(&file.to_string())?
         }
     };
-    engine.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+    encoder.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
     let special = added.iter().filter(|token| token.special);
-    engine
+    encoder
         .add_special_tokens(special.map(|token| tokenizers::AddedToken::from(&token.content, true)))
         .map_err(|error| anyhow!(error))?;
-    engine.set_encode_special_tokens(true);
-    let mut surfaces = Vec::new();
-    for (token, id) in engine.get_vocab(true) {
-        set_surface(&mut surfaces, id, token.into_bytes())?;
+    encoder.set_encode_special_tokens(true);
+    let mut token_bytes = Vec::new();
+    for (token, id) in encoder.get_vocab(true) {
+        set_token_bytes(&mut token_bytes, id, token.into_bytes())?;
     }
-    Ok((Engine::General(Box::new(engine)), surfaces))
+    Ok((Encoder::Library(Box::new(encoder)), token_bytes))
 }
 
 /// The steps of a stage that is absent, a single step, or a sequence listed under `key`.

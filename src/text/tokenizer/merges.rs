@@ -9,8 +9,8 @@ use rustc_hash::FxHashMap;
 pub(super) type Merges = FxHashMap<(u32, u32), (u32, u32)>;
 
 /// The id of a symbol that joins nothing.
-pub(super) const INERT: u32 = u32::MAX;
-const NOWHERE: usize = usize::MAX;
+pub(super) const NO_TOKEN: u32 = u32::MAX;
+const NO_SYMBOL: usize = usize::MAX;
 
 struct Symbol {
     id: u32,
@@ -32,7 +32,7 @@ impl Word {
     /// Adds a symbol that ends at byte `end` of the text.
     pub fn push(&mut self, id: u32, end: usize) {
         let index = self.symbols.len();
-        let previous = index.checked_sub(1).unwrap_or(NOWHERE);
+        let previous = index.checked_sub(1).unwrap_or(NO_SYMBOL);
         self.symbols.push(Symbol { id, end, previous, next: index + 1, merge: None });
     }
 
@@ -55,7 +55,7 @@ impl Word {
                 following.previous = left;
             }
             self.consider(left, merges);
-            if previous != NOWHERE {
+            if previous != NO_SYMBOL {
                 self.consider(previous, merges);
             }
         }

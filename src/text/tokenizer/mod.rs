@@ -17,28 +17,28 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 pub(super) use added::{AddedToken, Matcher};
-pub(super) use family::Family;
+pub(super) use family::TokenizerFamily;
 pub(super) use folder::{read_json, read_text};
 pub use stream::{PlainStream, StreamDecoder};
-pub(super) use tokens::{Place, Tokens};
+pub(super) use tokens::{TextPosition, TokenOffsets};
 
 use crate::panics::contain;
 use byte_level::ByteLevel;
 use folder::Folder;
 use sentencepiece::SentencePiece;
 
-enum Engine {
+enum Encoder {
     ByteLevel(Box<ByteLevel>),
     SentencePiece(Box<SentencePiece>),
     /// Any `tokenizer.json` that is neither of the above; slower.
-    General(Box<tokenizers::Tokenizer>),
+    Library(Box<tokenizers::Tokenizer>),
 }
 
 /// What a vocabulary file yields.
 struct Vocabulary {
-    engine: Engine,
+    encoder: Encoder,
     /// The bytes that each id decodes to.
-    surfaces: Vec<Vec<u8>>,
+    token_bytes: Vec<Vec<u8>>,
     added: Vec<AddedToken>,
     /// Whether the authors' tokenizer starts every text with BOS, unless its settings say otherwise.
     adds_bos: bool,
@@ -46,9 +46,9 @@ struct Vocabulary {
 
 pub struct Tokenizer {
     vocabulary: Vocabulary,
-    /// The added tokens that text may spell, and that the engine does not find by itself.
+    /// The added tokens that text may spell, and that the encoder does not find by itself.
     ordinary: Matcher,
-    family: Family,
+    family: TokenizerFamily,
     bos: Option<u32>,
     eos: u32,
     document_end: u32,
@@ -71,10 +71,12 @@ impl Tokenizer {
         let Some(folder) = folder else { return Ok(None) };
         let path = &folder.vocabulary;
         let bytes = folder::read(path, Vocabulary::MAX_BYTES)?;
-        let family = Family::of(&folder, tiktoken::is_tiktoken(&bytes))?;
+        let family = TokenizerFamily::of(&folder, tiktoken::is_tiktoken(&bytes))?;
         let vocabulary = match family {
             _ if path.ends_with("tokenizer.json") => json::read(&bytes, &folder),
-            Family::Qwen { .. } | Family::Glm4 => tiktoken::read(&bytes, &folder, family),
+            TokenizerFamily::Qwen { .. } | TokenizerFamily::Glm4 => {
+                tiktoken::read(&bytes, &folder, family)
+            }
             _ => sentencepiece::read(&bytes, &folder, family),
         };
         let mut vocabulary = vocabulary.with_context(|| damaged(path))?;
@@ -83,7 +85,7 @@ impl Tokenizer {
         let named = |key| vocabulary.id_of(folder.token_name(key)?);
         let eos = named("eos_token")
             .or_else(|| family.eos_names().iter().find_map(|name| vocabulary.id_of(name)))
-            .or_else(|| folder.eos_ids().find(|&id| (id as usize) < vocabulary.surfaces.len()));
+            .or_else(|| folder.eos_ids().find(|&id| (id as usize) < vocabulary.token_bytes.len()));
         let Some(eos) = eos else {
             bail!(
                 "{} names no end-of-text token; set \"eos_token\" in its tokenizer_config.json",
@@ -95,7 +97,7 @@ impl Tokenizer {
             _ => named("bos_token").or_else(|| vocabulary.added_id(family.bos_name()?)),
         };
 
-        control::admit_others(&mut vocabulary.added, &folder, family);
+        control::mark_non_control(&mut vocabulary.added, &folder, family);
         for token in
             vocabulary.added.iter_mut().filter(|token| [Some(eos), bos].contains(&Some(token.id)))
         {
@@ -128,8 +130,8 @@ impl Tokenizer {
 
     /// The tokens of plain text. Nothing is added, and text that spells a control token stays text.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let mut tokens = Tokens::expecting(text);
-        self.append(text, 0, Place::Start, &mut tokens)?;
+        let mut tokens = TokenOffsets::expecting(text);
+        self.append(text, 0, TextPosition::Start, &mut tokens)?;
         Ok(tokens.ids)
     }
 
@@ -138,15 +140,15 @@ impl Tokenizer {
         &self,
         text: &str,
         offset: usize,
-        mut place: Place,
-        out: &mut Tokens,
+        mut place: TextPosition,
+        out: &mut TokenOffsets,
     ) -> Result<()> {
         let mut done = 0;
         for (found, token) in self.ordinary.find_in(text) {
             let Some(span) = token.span(text, found, done) else { continue };
             self.append_section(&text[done..span.start], offset + done, place, out)?;
             out.push(token.id, offset + span.end);
-            (done, place) = (span.end, Place::AfterToken);
+            (done, place) = (span.end, TextPosition::AfterToken);
         }
         self.append_section(&text[done..], offset + done, place, out)
     }
@@ -155,18 +157,18 @@ impl Tokenizer {
         &self,
         text: &str,
         offset: usize,
-        place: Place,
-        out: &mut Tokens,
+        place: TextPosition,
+        out: &mut TokenOffsets,
     ) -> Result<()> {
         if text.is_empty() {
             return Ok(());
         }
         let first = out.ids.len();
-        match &self.vocabulary.engine {
-            Engine::ByteLevel(engine) => engine.encode(text, out)?,
-            Engine::SentencePiece(engine) => engine.encode(text, place, out),
-            Engine::General(engine) => {
-                let encoding = self.in_library(|| engine.encode(text, false))?;
+        match &self.vocabulary.encoder {
+            Encoder::ByteLevel(encoder) => encoder.encode(text, out)?,
+            Encoder::SentencePiece(encoder) => encoder.encode(text, place, out),
+            Encoder::Library(encoder) => {
+                let encoding = self.in_library(|| encoder.encode(text, false))?;
                 out.ids.extend(encoding.get_ids());
                 out.ends.extend(encoding.get_offsets().iter().map(|offsets| offsets.1));
             }
@@ -183,14 +185,14 @@ impl Tokenizer {
 
     /// The text of `ids`, special tokens spelled out. Ids beyond the vocabulary give nothing.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        if let Engine::General(engine) = &self.vocabulary.engine {
-            return self.in_library(|| engine.decode(ids, false));
+        if let Encoder::Library(encoder) = &self.vocabulary.encoder {
+            return self.in_library(|| encoder.decode(ids, false));
         }
         let mut bytes = Vec::new();
-        for surface in ids.iter().filter_map(|&id| self.vocabulary.surfaces.get(id as usize)) {
-            bytes.extend_from_slice(surface);
+        for decoded in ids.iter().filter_map(|&id| self.vocabulary.token_bytes.get(id as usize)) {
+            bytes.extend_from_slice(decoded);
         }
-        let prefixed = self.prefixes_space(Place::Start) && bytes.starts_with(b" ");
+        let prefixed = self.prefixes_space(TextPosition::Start) && bytes.starts_with(b" ");
         Ok(String::from_utf8_lossy(&bytes[usize::from(prefixed)..]).into_owned())
     }
 
@@ -216,7 +218,7 @@ impl Tokenizer {
 
     /// One more than the highest id.
     pub fn size(&self) -> usize {
-        self.vocabulary.surfaces.len()
+        self.vocabulary.token_bytes.len()
     }
 
     pub fn bos(&self) -> Option<u32> {
@@ -252,7 +254,7 @@ impl Tokenizer {
         &self.folder.path
     }
 
-    pub(super) fn family(&self) -> Family {
+    pub(super) fn family(&self) -> TokenizerFamily {
         self.family
     }
 
@@ -262,8 +264,8 @@ impl Tokenizer {
 
     /// How token `id` is spelled; empty if there is no such token.
     pub(super) fn spelling(&self, id: u32) -> String {
-        let surface = self.vocabulary.surfaces.get(id as usize);
-        String::from_utf8_lossy(surface.map_or(&[], Vec::as_slice)).into_owned()
+        let decoded = self.vocabulary.token_bytes.get(id as usize);
+        String::from_utf8_lossy(decoded.map_or(&[], Vec::as_slice)).into_owned()
     }
 
     /// The spelling of a token that the settings name, such as `pad_token`.
@@ -278,8 +280,8 @@ impl Tokenizer {
     }
 
     /// Whether a text at `place` is read as if a space came before it.
-    pub(super) fn prefixes_space(&self, place: Place) -> bool {
-        matches!(&self.vocabulary.engine, Engine::SentencePiece(engine) if engine.prefixes(place))
+    pub(super) fn prefixes_space(&self, place: TextPosition) -> bool {
+        matches!(&self.vocabulary.encoder, Encoder::SentencePiece(encoder) if encoder.prefixes(place))
     }
 
     /// EOS and the other special tokens at which the model's settings end generation.
@@ -296,15 +298,15 @@ impl Tokenizer {
 
 impl Vocabulary {
     /// No real model comes near this; a larger id is damage, and would size a table.
-    const MOST_IDS: u32 = 1 << 22;
+    const MAX_IDS: u32 = 1 << 22;
     /// The largest real file has about 35 MB.
     const MAX_BYTES: u64 = 64 << 20;
     /// Finding a token's merges takes time with the square of its length.
     const MAX_TOKEN_BYTES: usize = 1024;
-    const MOST_ADDED: usize = 1 << 18;
+    const MAX_ADDED: usize = 1 << 18;
 
     fn matcher(&self) -> Result<Matcher> {
-        let finds_ordinary = matches!(self.engine, Engine::General(_));
+        let finds_ordinary = matches!(self.encoder, Encoder::Library(_));
         let wanted = |token: &&AddedToken| token.in_text || !token.special && !finds_ordinary;
         Matcher::new(self.added.iter().filter(wanted).cloned())
     }
@@ -314,16 +316,16 @@ impl Vocabulary {
     }
 
     fn id_of(&self, text: &str) -> Option<u32> {
-        let in_table = || self.surfaces.iter().position(|surface| surface == text.as_bytes());
+        let in_table = || self.token_bytes.iter().position(|decoded| decoded == text.as_bytes());
         self.added_id(text).or_else(|| Some(in_table().filter(|_| !text.is_empty())? as u32))
     }
 
     fn spell_added_tokens(&mut self) -> Result<()> {
-        let most = Self::MOST_ADDED;
+        let most = Self::MAX_ADDED;
         ensure!(self.added.len() <= most, "it has more than the limit of {most} added tokens");
         for token in &self.added {
             check_length(token.content.as_bytes())?;
-            set_surface(&mut self.surfaces, token.id, token.content.clone().into_bytes())?;
+            set_token_bytes(&mut self.token_bytes, token.id, token.content.clone().into_bytes())?;
         }
         Ok(())
     }
@@ -339,11 +341,11 @@ fn check_length(token: &[u8]) -> Result<()> {
     Ok(())
 }
 
-fn set_surface(surfaces: &mut Vec<Vec<u8>>, id: u32, bytes: Vec<u8>) -> Result<()> {
-    if id >= Vocabulary::MOST_IDS {
+fn set_token_bytes(token_bytes: &mut Vec<Vec<u8>>, id: u32, bytes: Vec<u8>) -> Result<()> {
+    if id >= Vocabulary::MAX_IDS {
         bail!("token {:?} has the impossible id {id}", String::from_utf8_lossy(&bytes));
     }
-    surfaces.resize(surfaces.len().max(id as usize + 1), Vec::new());
-    surfaces[id as usize] = bytes;
+    token_bytes.resize(token_bytes.len().max(id as usize + 1), Vec::new());
+    token_bytes[id as usize] = bytes;
     Ok(())
 }

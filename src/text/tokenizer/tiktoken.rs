@@ -4,9 +4,9 @@ use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use rustc_hash::FxHashMap;
 
-use super::byte_level::{ByteLevel, SPACES, Splitter};
+use super::byte_level::{ByteLevel, PreTokenizer, SPACES};
 use super::merges::Merges;
-use super::{Engine, Family, Folder, Vocabulary, check_length, set_surface};
+use super::{Encoder, Folder, TokenizerFamily, Vocabulary, check_length, set_token_bytes};
 
 pub(super) fn is_tiktoken(bytes: &[u8]) -> bool {
     let first_line = bytes.split(|&byte| byte == b'\n').next();
@@ -18,36 +18,39 @@ fn entry(line: &str) -> Option<(Vec<u8>, u32)> {
     Some((BASE64_STANDARD.decode(token).ok()?, rank.parse().ok()?))
 }
 
-pub(super) fn read(bytes: &[u8], folder: &Folder, family: Family) -> Result<Vocabulary> {
-    let mut surfaces = Vec::new();
+pub(super) fn read(bytes: &[u8], folder: &Folder, family: TokenizerFamily) -> Result<Vocabulary> {
+    let mut token_bytes = Vec::new();
     for (number, line) in (1..).zip(str::from_utf8(bytes)?.lines()) {
         if !line.trim().is_empty() {
             let (token, rank) = entry(line)
                 .with_context(|| format!("line {number} is not a token and its rank"))?;
             check_length(&token)?;
-            set_surface(&mut surfaces, rank, token)?;
+            set_token_bytes(&mut token_bytes, rank, token)?;
         }
     }
-    if let Some(rank) = surfaces.iter().position(Vec::is_empty) {
+    if let Some(rank) = token_bytes.iter().position(Vec::is_empty) {
         anyhow::bail!("rank {rank} is missing");
     }
     // The special ids follow the ranks, so a file cut at the end of a line would shift them all.
-    let size = surfaces.len();
+    let size = token_bytes.len();
     let special_id = folder.eos_ids().min().map_or(size, |id| id as usize);
     ensure!(special_id < size + 16, "it has {size} tokens, but the model expects {special_id}");
-    ensure!(surfaces.iter().filter(|token| token.len() == 1).count() == 256, "bytes are missing");
+    ensure!(
+        token_bytes.iter().filter(|token| token.len() == 1).count() == 256,
+        "bytes are missing"
+    );
 
-    let qwen = matches!(family, Family::Qwen { .. });
+    let qwen = matches!(family, TokenizerFamily::Qwen { .. });
     let digits = if qwen { r"\p{N}" } else { r"\p{N}{1,3}" };
     let pattern = format!(
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+{SPACES}"
     );
-    let splitter = Splitter::new(&pattern, false).context("compiling the word pattern")?;
-    let engine = ByteLevel::new(splitter, qwen, &surfaces, merges(&surfaces), true);
+    let pre_tokenizer = PreTokenizer::new(&pattern, false).context("compiling the word pattern")?;
+    let encoder = ByteLevel::new(pre_tokenizer, qwen, &token_bytes, merges(&token_bytes), true);
     Ok(Vocabulary {
-        engine: Engine::ByteLevel(Box::new(engine)),
+        encoder: Encoder::ByteLevel(Box::new(encoder)),
         added: folder.complete(family.appended_tokens(size)),
-        surfaces,
+        token_bytes,
         adds_bos: false,
     })
 }

@@ -1,8 +1,8 @@
-//! What the engines write to, and how positions survive normalisation.
+//! What the encoders write to, and how positions survive normalisation.
 
 /// What comes before a text, which decides whether SentencePiece puts a space in front of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum TextPosition {
     /// Nothing: the text is encoded by itself.
     Start,
     /// An added or special token.
@@ -12,16 +12,16 @@ pub enum Place {
 }
 
 /// Token ids, each with the byte of the text at which it ends.
-pub struct Tokens {
+pub struct TokenOffsets {
     pub ids: Vec<u32>,
     pub ends: Vec<usize>,
 }
 
-impl Tokens {
-    /// Empty, with room for the usual number of tokens in `text`.
+impl TokenOffsets {
+    /// Empty, with capacity for the usual number of tokens in `text`.
     pub fn expecting(text: &str) -> Self {
-        let room = text.len() / 3 + 8;
-        Self { ids: Vec::with_capacity(room), ends: Vec::with_capacity(room) }
+        let capacity = text.len() / 3 + 8;
+        Self { ids: Vec::with_capacity(capacity), ends: Vec::with_capacity(capacity) }
     }
 
     pub fn push(&mut self, id: u32, end: usize) {
@@ -38,16 +38,17 @@ impl Tokens {
 }
 
 /// A changed copy of a text that knows where each of its bytes came from.
-pub(super) struct Rewritten {
+pub(super) struct NormalizedText {
     pub text: String,
     origins: Vec<usize>,
     source_len: usize,
 }
 
-impl Rewritten {
+impl NormalizedText {
     pub fn of(source: &str) -> Self {
-        let room = source.len() * 3 / 2;
-        let (text, origins) = (String::with_capacity(room), Vec::with_capacity(room));
+        let capacity = source.len() * 3 / 2;
+        let text = String::with_capacity(capacity);
+        let origins = Vec::with_capacity(capacity);
         Self { text, origins, source_len: source.len() }
     }
 
@@ -63,7 +64,7 @@ impl Rewritten {
     }
 
     /// Turns the ends of the tokens from the `first` on into positions in the source.
-    pub fn map_back(&self, first: usize, tokens: &mut Tokens) {
+    pub fn map_back(&self, first: usize, tokens: &mut TokenOffsets) {
         tokens.move_ends(first, |end| self.origins.get(end).copied().unwrap_or(self.source_len));
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use tempfile::TempDir;
 
-use super::stand_in::{Hub, MODEL, Reply, Request, commit, etag};
+use super::stand_in::{Hub, MODEL, Reply, Request, TOKEN, commit, etag};
 use super::{TWO_STEPS, check, dumped, expect_refusal, write};
 use crate::model::support::{edit_tensors, patch, with_tokenizer};
 use crate::runs::*;
@@ -314,6 +314,43 @@ fn redirects_are_followed_and_the_token_stays_with_the_hub() {
     let site = Site::new();
     site.hub.plant(|request, _| Reply::new(302, "").with("Location", &request.path));
     expect_refusal(&mut site.check(), "redirects in a circle");
+}
+
+#[test]
+fn diagnostics_show_requests_only_when_asked_and_never_a_secret() {
+    let token = format!("hf_{}", "aB".repeat(17));
+    let stderr = |flags: &str, rust_log: &str| {
+        let site = Site::new();
+        let error = format!("bad {token}");
+        let mut failed = false;
+        site.hub.plant(move |request, reply| {
+            if !std::mem::replace(&mut failed, true) {
+                Reply::failure(500).with("X-Error-Message", &error)
+            } else if request.is("GET", TEMPLATE) {
+                let path = format!("/storage/x/y/{}/{TEMPLATE}?Signature=secret", commit(0));
+                Reply::new(302, "").with("Location", path)
+            } else if request.path.contains('?') {
+                Reply::new(403, "")
+            } else {
+                reply
+            }
+        });
+        let mut command = site.check();
+        command.args(flags.split_whitespace()).env("RUST_LOG", rust_log);
+        command.env("HF_ENDPOINT", site.hub.endpoint.replace("//", "//me:secret@"));
+        String::from_utf8(command.output().unwrap().stderr).unwrap()
+    };
+    let request = "/owner/model/resolve/main/config.json";
+    for text in [stderr("--log_level debug", ""), stderr("--log_level error", "trace")] {
+        for words in [request, "status=500", "status=403", "time.busy", "bad <hidden>"] {
+            assert!(text.contains(words), "{words} not in {text}");
+        }
+        assert!(["secret", TOKEN, &token].iter().all(|secret| !text.contains(secret)), "{text}");
+    }
+    let text = stderr("--log_level info", "");
+    assert!(text.contains("trying again") && !text.contains(request), "{text}");
+    assert!(stderr("", "").starts_with("error: "));
+    assert!(stderr("", "trainer=loud").starts_with("note: RUST_LOG is ignored"));
 }
 
 #[test]

@@ -17,12 +17,12 @@ use crate::data::read::{MAX_RECORD_BYTES, MAX_VALUES, TOO_LARGE, TOO_MANY};
 
 /// What a row has taken so far.
 #[derive(Default)]
-pub struct Size {
+pub struct RowSize {
     pub values: usize,
     pub bytes: usize,
 }
 
-impl Size {
+impl RowSize {
     pub fn add(&mut self, values: usize, bytes: usize) -> Result<()> {
         (self.values, self.bytes) = (self.values + values, self.bytes + bytes);
         ensure!(self.values <= MAX_VALUES, TOO_MANY);
@@ -31,21 +31,21 @@ impl Size {
     }
 }
 
-/// A row's places in a column. Each has a value, or says how far its path is defined.
+/// One row of a column: its definition and repetition levels, and the values that are not null.
 #[derive(Default)]
-pub struct Places {
+pub struct RowLevels {
     definitions: Vec<i16>,
     repetitions: Vec<i16>,
     values: std::vec::IntoIter<Value>,
     at: usize,
 }
 
-impl Places {
+impl RowLevels {
     pub fn definition(&self) -> i16 {
         self.definitions.get(self.at).copied().unwrap_or(0)
     }
 
-    /// The depth of the list that the next place continues; 0 at the end of the row.
+    /// The depth of the list that the next entry continues; 0 at the end of the row.
     pub fn repetition(&self) -> i16 {
         self.repetitions.get(self.at).copied().unwrap_or(0)
     }
@@ -60,12 +60,12 @@ impl Places {
     }
 }
 
-pub struct Column(Box<NextRow>);
+pub struct LeafColumn(Box<NextRow>);
 
-type NextRow = dyn FnMut(&mut Size) -> Result<Places> + Send;
-type Convert<T> = fn(&ColumnDescPtr, T, &mut Size) -> Result<Value>;
+type NextRow = dyn FnMut(&mut RowSize) -> Result<RowLevels> + Send;
+type Convert<T> = fn(&ColumnDescPtr, T, &mut RowSize) -> Result<Value>;
 
-impl Column {
+impl LeafColumn {
     pub fn new(chunk: &ColumnChunkMetaData, pages: Pages) -> Self {
         macro_rules! plain {
             ($type:ty, $convert:path) => {
@@ -97,21 +97,22 @@ impl Column {
         let column = chunk.column_descr_ptr();
         let mut reader = ColumnReaderImpl::<T>::new(column.clone(), Box::new(pages));
         Self(Box::new(move |size| {
-            let (mut places, mut values) = (Places::default(), Vec::new());
-            let (definitions, repetitions) = (&mut places.definitions, &mut places.repetitions);
+            let mut levels = RowLevels::default();
+            let mut values = Vec::new();
+            let (definitions, repetitions) = (&mut levels.definitions, &mut levels.repetitions);
             let read = reader.read_records(1, Some(definitions), Some(repetitions), &mut values);
             let (_, _, count) = read.map_err(explain)?;
             ensure!(count > 0, UNREADABLE);
             size.add(count, 0)?;
             let values = values.into_iter().map(|value| convert(&column, value, size));
             let values = values.collect::<Result<Vec<_>>>();
-            places.values =
+            levels.values =
                 values.with_context(|| format!("column {}", column.path()))?.into_iter();
-            Ok(places)
+            Ok(levels)
         }))
     }
 
-    pub fn next_row(&mut self, size: &mut Size) -> Result<Places> {
+    pub fn next_row(&mut self, size: &mut RowSize) -> Result<RowLevels> {
         self.0(size)
     }
 }
@@ -124,7 +125,7 @@ fn explain(error: ParquetError) -> anyhow::Error {
 }
 
 /// The library would turn text in a binary column into base64, and leave JSON as a string.
-fn from_bytes(column: &ColumnDescPtr, bytes: ByteArray, size: &mut Size) -> Result<Value> {
+fn from_bytes(column: &ColumnDescPtr, bytes: ByteArray, size: &mut RowSize) -> Result<Value> {
     let text = match (column.converted_type(), str::from_utf8(bytes.data())) {
         (ConvertedType::DECIMAL, _) => {
             size.add(0, bytes.len())?;

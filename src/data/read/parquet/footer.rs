@@ -6,7 +6,8 @@ use anyhow::{Context, Result, ensure};
 use parquet::file::metadata::{FooterTail, ParquetMetaData, ParquetMetaDataReader};
 use parquet::file::reader::{ChunkReader, Length};
 
-use super::{UNREADABLE, varint};
+use super::UNREADABLE;
+use crate::bounded::varint;
 use crate::data::read::{MAX_COLUMNS, MAX_DEPTH};
 use crate::panics::contain;
 

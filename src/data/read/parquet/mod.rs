@@ -16,20 +16,21 @@ use anyhow::{Context, Result};
 use parquet::file::metadata::ParquetMetaData;
 use serde_json::Value;
 
-use super::{Body, Raw, Records, stream};
+use super::{Raw, RawBody, RawRecords, stream};
 use crate::panics::contain;
-use column::Column;
+use column::LeafColumn;
 use pages::Pages;
 use row::{Node, Row};
 
 const UNREADABLE: &str = "not a Parquet file that can be read; download or export it again, \
                           compressed with snappy, zstd or gzip";
 
-pub fn records(file: File, consumed: Arc<AtomicU64>) -> Result<Records> {
+pub fn records(file: File, consumed: Arc<AtomicU64>) -> Result<RawRecords> {
     let file_bytes = file.metadata()?.len();
-    let mut rows = Rows::open(file)?;
+    let mut rows = ParquetRows::open(file)?;
     let row_count = rows.metadata.file_metadata().num_rows().max(1) as u64;
-    let (mut line, mut reported) = (0, 0);
+    let mut line = 0;
+    let mut reported = 0;
     Ok(stream(move || {
         line += 1;
         // The library panics on some damaged pages and unusual column types.
@@ -39,21 +40,21 @@ pub fn records(file: File, consumed: Arc<AtomicU64>) -> Result<Records> {
         };
         let passed = (file_bytes as f64 * line.min(row_count) as f64 / row_count as f64) as u64;
         consumed.fetch_add(passed - std::mem::replace(&mut reported, passed), Ordering::Relaxed);
-        Ok(Some(Raw { line, bytes, body: Body::Fields(record) }))
+        Ok(Some(Raw { line, bytes, body: RawBody::Fields(record) }))
     }))
 }
 
-struct Rows {
+struct ParquetRows {
     file: Arc<File>,
     metadata: ParquetMetaData,
     root: Node,
     next_group: usize,
     /// The columns of the current row group, and the rows that it has left.
-    columns: Vec<Column>,
+    columns: Vec<LeafColumn>,
     left: i64,
 }
 
-impl Rows {
+impl ParquetRows {
     fn open(file: File) -> Result<Self> {
         let metadata = footer::read(&file)?;
         let root = Node::root(metadata.file_metadata().schema())?;
@@ -66,16 +67,11 @@ impl Rows {
             let Some(group) = self.metadata.row_groups().get(self.next_group) else {
                 return Ok(None);
             };
-            let open = |chunk| Pages::open(&self.file, chunk).map(|it| Column::new(chunk, it));
+            let open = |chunk| Pages::open(&self.file, chunk).map(|it| LeafColumn::new(chunk, it));
             self.columns = group.columns().iter().map(open).collect::<Result<_>>()?;
             (self.left, self.next_group) = (group.num_rows(), self.next_group + 1);
         }
         self.left -= 1;
         Row::read(&self.root, &mut self.columns).map(Some)
     }
-}
-
-fn varint(bytes: &mut &[u8]) -> Option<u64> {
-    let last = bytes.iter().take(9).position(|&byte| byte < 0x80)?;
-    Some(bytes.split_off(..=last)?.iter().rfold(0, |all, byte| all << 7 | u64::from(byte & 0x7f)))
 }

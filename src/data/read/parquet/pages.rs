@@ -12,7 +12,8 @@ use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::serialized_reader::SerializedPageReader;
 
-use super::{UNREADABLE, varint};
+use super::UNREADABLE;
+use crate::bounded::varint;
 use crate::data::read::{MAX_VALUES, TOO_MANY};
 
 const MAX_PAGE_BYTES: u64 = 256 << 20;
@@ -88,7 +89,8 @@ impl Pages {
     }
 
     fn check(&mut self, page: &Page) -> Result<()> {
-        let (bytes, count) = (page.buffer(), page.num_values() as usize);
+        let bytes = page.buffer();
+        let count = page.num_values() as usize;
         let levels = match page {
             Page::DictionaryPage { .. } => return require(count <= 8 * bytes.len(), LARGE_PAGE),
             Page::DataPage { rep_level_encoding: Encoding::RLE, .. } => bytes.get(4..),
@@ -136,7 +138,8 @@ impl Pages {
     /// The most values in one row, from a page's `count` repetition levels. A row starts at each
     /// level of 0. They come in runs: of one level, or of levels packed in eights.
     fn longest_row(&mut self, mut levels: &[u8], mut count: usize) -> Option<usize> {
-        let (bits, mut longest) = (self.level_bits, 1);
+        let bits = self.level_bits;
+        let mut longest = 1;
         let mut add = |starts_row: bool, run: usize| {
             self.open_row = if starts_row { 1 } else { self.open_row + run };
             longest = self.open_row.max(longest);
@@ -162,7 +165,8 @@ impl Pages {
 /// that each have a width of their own.
 fn skip_deltas(bytes: &mut &[u8], most: u64) -> Option<()> {
     let [block, parts, count, _] = [(); 4].map(|()| varint(bytes));
-    let (parts, mut left) = (parts?, count.filter(|&count| count <= most)?.saturating_sub(1));
+    let parts = parts?;
+    let mut left = count.filter(|&count| count <= most)?.saturating_sub(1);
     let in_part = block?.checked_div(parts)?;
     while left > 0 {
         varint(bytes)?;

@@ -7,7 +7,7 @@ use parquet::basic::{ConvertedType, Repetition};
 use parquet::schema::types::Type;
 use serde_json::{Map, Value};
 
-use super::column::{Column, Places, Size};
+use super::column::{LeafColumn, RowLevels, RowSize};
 
 /// A message has these even when they are null.
 const CONTENT: [&str; 2] = ["content", "value"];
@@ -16,17 +16,17 @@ const CONTENT: [&str; 2] = ["content", "value"];
 pub struct Node {
     name: String,
     repeats: bool,
-    /// The levels of a place at which it is there, and at which it repeats.
+    /// The definition level at which it is present, and the repetition level at which it repeats.
     definition: i16,
     repetition: i16,
     /// The leaves below it.
     columns: Range<usize>,
-    shape: Shape,
+    shape: NodeKind,
     children: Vec<Node>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Shape {
+enum NodeKind {
     Leaf,
     /// The row itself.
     Root,
@@ -40,13 +40,14 @@ enum Shape {
 
 impl Node {
     pub fn root(schema: &Type) -> Result<Self> {
-        Self::new(schema, Shape::Root, [0, 0], 0)
+        Self::new(schema, NodeKind::Root, [0, 0], 0)
     }
 
-    fn new(field: &Type, shape: Shape, levels: [i16; 2], first: usize) -> Result<Self> {
+    fn new(field: &Type, shape: NodeKind, levels: [i16; 2], first: usize) -> Result<Self> {
         let [definition, repetition] = levels;
-        let repeats = shape != Shape::Root && is(field, Repetition::REPEATED);
-        let (mut children, mut end) = (Vec::new(), first + usize::from(field.is_primitive()));
+        let repeats = shape != NodeKind::Root && is(field, Repetition::REPEATED);
+        let mut children = Vec::new();
+        let mut end = first + usize::from(field.is_primitive());
         for child in fields(field) {
             let levels = [
                 definition + i16::from(!is(child, Repetition::REQUIRED)),
@@ -72,35 +73,35 @@ fn fields(field: &Type) -> &[parquet::schema::types::TypePtr] {
 }
 
 /// Follows the format's rules for lists and maps, with those for files of older writers.
-fn shape_of(field: &Type, parent: &Type, parents_shape: Shape) -> Shape {
+fn shape_of(field: &Type, parent: &Type, parents_shape: NodeKind) -> NodeKind {
     let is_list = |field: &Type| field.get_basic_info().converted_type() == ConvertedType::LIST;
     let is_element = field.name() == "array" || field.name() == format!("{}_tuple", parent.name());
-    let holds_list = parents_shape == Shape::Wrapper && is_list(parent);
+    let holds_list = parents_shape == NodeKind::Wrapper && is_list(parent);
     match (fields(field), field.get_basic_info().converted_type()) {
-        _ if field.is_primitive() => Shape::Leaf,
-        _ if parents_shape == Shape::Map => Shape::Pair,
-        ([only], ConvertedType::LIST) if is(only, Repetition::REPEATED) => Shape::Wrapper,
+        _ if field.is_primitive() => NodeKind::Leaf,
+        _ if parents_shape == NodeKind::Map => NodeKind::Pair,
+        ([only], ConvertedType::LIST) if is(only, Repetition::REPEATED) => NodeKind::Wrapper,
         ([only], ConvertedType::MAP | ConvertedType::MAP_KEY_VALUE)
             if is(only, Repetition::REPEATED) && fields(only).len() == 2 =>
         {
-            Shape::Map
+            NodeKind::Map
         }
         ([only], _) if holds_list && !is_element && !is(only, Repetition::REPEATED) => {
-            Shape::Wrapper
+            NodeKind::Wrapper
         }
-        _ => Shape::Struct,
+        _ => NodeKind::Struct,
     }
 }
 
 pub struct Row {
-    columns: Vec<Places>,
-    size: Size,
+    columns: Vec<RowLevels>,
+    size: RowSize,
 }
 
 impl Row {
     /// The next row of `columns`, and about how much memory it takes.
-    pub fn read(root: &Node, columns: &mut [Column]) -> Result<(Value, usize)> {
-        let mut size = Size::default();
+    pub fn read(root: &Node, columns: &mut [LeafColumn]) -> Result<(Value, usize)> {
+        let mut size = RowSize::default();
         let columns = columns.iter_mut().map(|it| it.next_row(&mut size)).collect::<Result<_>>()?;
         let mut row = Self { columns, size };
         let record = row.present(root, 0)?;
@@ -111,7 +112,7 @@ impl Row {
     fn field(&mut self, node: &Node, depth: usize) -> Result<Value> {
         let first = node.columns.start;
         if self.columns[first].definition() < node.definition {
-            self.columns[node.columns.clone()].iter_mut().for_each(Places::skip);
+            self.columns[node.columns.clone()].iter_mut().for_each(RowLevels::skip);
             return Ok(if node.repeats { Value::Array(Vec::new()) } else { Value::Null });
         }
         if !node.repeats {
@@ -127,10 +128,10 @@ impl Row {
 
     fn present(&mut self, node: &Node, depth: usize) -> Result<Value> {
         match node.shape {
-            Shape::Leaf => self.columns[node.columns.start].take(),
-            Shape::Wrapper => self.field(&node.children[0], depth),
-            Shape::Pair => node.children.iter().map(|it| self.field(it, depth + 1)).collect(),
-            Shape::Map => {
+            NodeKind::Leaf => self.columns[node.columns.start].take(),
+            NodeKind::Wrapper => self.field(&node.children[0], depth),
+            NodeKind::Pair => node.children.iter().map(|it| self.field(it, depth + 1)).collect(),
+            NodeKind::Map => {
                 let mut pairs = self.field(&node.children[0], depth)?;
                 let entry = |pair: &mut Value| match pair[0].take() {
                     Value::String(key) => (key, pair[1].take()),
@@ -138,7 +139,7 @@ impl Row {
                 };
                 Ok(pairs.as_array_mut().into_iter().flatten().map(entry).collect())
             }
-            Shape::Root | Shape::Struct => {
+            NodeKind::Root | NodeKind::Struct => {
                 let mut object = Map::new();
                 for child in &node.children {
                     // A struct has the fields of every row's, and null for those that it lacks.

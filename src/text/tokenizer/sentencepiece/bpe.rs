@@ -2,9 +2,9 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::proto::{Piece, PieceType};
+use super::proto::{PieceProto, PieceType};
 use super::trie::Trie;
-use crate::text::tokenizer::merges::{INERT, Merges, Word};
+use crate::text::tokenizer::merges::{Merges, NO_TOKEN, Word};
 
 pub struct Bpe {
     merges: Merges,
@@ -16,7 +16,8 @@ pub struct Bpe {
 
 impl Bpe {
     pub fn new(ids: &FxHashMap<&str, u32>, merges: Merges) -> Self {
-        let (mut characters, mut neighbours) = (FxHashMap::default(), FxHashSet::default());
+        let mut characters = FxHashMap::default();
+        let mut neighbours = FxHashSet::default();
         for (piece, &id) in ids {
             neighbours.extend(piece.chars().zip(piece.chars().skip(1)));
             if let Ok(character) = piece.parse() {
@@ -27,7 +28,7 @@ impl Bpe {
     }
 
     /// Any two pieces whose union is a piece join, the higher its score the sooner.
-    pub fn from_scores(pieces: &[Piece]) -> Self {
+    pub fn from_scores(pieces: &[PieceProto]) -> Self {
         let normal = || (0..).zip(pieces).filter(|(_, piece)| piece.kind == PieceType::Normal);
         let mut ids: FxHashMap<&str, u32> = normal().map(|(id, piece)| (piece.text, id)).collect();
         // A character can be part of a piece without being one; it gets an id past the real ones.
@@ -56,7 +57,9 @@ impl Bpe {
     /// Gives `emit` the id and end of each piece; a character with no piece has an id past the
     /// vocabulary. The pieces in `whole` are matched first and join nothing.
     pub fn segment(&self, text: &str, whole: &Trie, mut emit: impl FnMut(u32, usize)) {
-        let (mut word, mut at, mut previous) = (Word::default(), 0, '\0');
+        let mut word = Word::default();
+        let mut at = 0;
+        let mut previous = '\0';
         while let Some(character) = text[at..].chars().next() {
             if let Some((id, length)) = whole.prefixes(&text[at..]).last() {
                 word.finish(&self.merges, &mut emit);
@@ -68,7 +71,7 @@ impl Bpe {
                 word.finish(&self.merges, &mut emit);
             }
             (at, previous) = (at + character.len_utf8(), character);
-            word.push(self.characters.get(&character).copied().unwrap_or(INERT), at);
+            word.push(self.characters.get(&character).copied().unwrap_or(NO_TOKEN), at);
         }
         word.finish(&self.merges, emit);
     }

@@ -10,10 +10,13 @@ use anyhow::{Context, Result};
 use rustc_hash::FxHashMap;
 
 use super::merges::Merges;
-use super::{AddedToken, Engine, Family, Folder, Place, Tokens, Vocabulary, set_surface};
+use super::{
+    AddedToken, Encoder, Folder, TextPosition, TokenOffsets, TokenizerFamily, Vocabulary,
+    set_token_bytes,
+};
 use bpe::Bpe;
 use normalizer::{Normalizer, SPACE, name_white_space, named_white_space};
-use proto::{Model, PieceType};
+use proto::{ModelProto, PieceType};
 use trie::Trie;
 use unigram::Unigram;
 
@@ -53,28 +56,31 @@ pub(super) struct SentencePiece {
 }
 
 impl SentencePiece {
-    pub fn prefixes(&self, place: Place) -> bool {
+    pub fn prefixes(&self, place: TextPosition) -> bool {
         match place {
-            Place::Start => self.prefix.at_start,
-            Place::AfterToken => self.prefix.after_token,
-            Place::Within => false,
+            TextPosition::Start => self.prefix.at_start,
+            TextPosition::AfterToken => self.prefix.after_token,
+            TextPosition::Within => false,
         }
     }
 
-    pub fn encode(&self, text: &str, place: Place, out: &mut Tokens) {
+    pub fn encode(&self, text: &str, place: TextPosition, out: &mut TokenOffsets) {
         if !self.names_white_space {
             return self.encode_pieces(text, place, out);
         }
-        let (named, first) = (name_white_space(text), out.ids.len());
+        let named = name_white_space(text);
+        let first = out.ids.len();
         self.encode_pieces(&named.text, place, out);
         named.map_back(first, out);
     }
 
-    fn encode_pieces(&self, text: &str, place: Place, out: &mut Tokens) {
+    fn encode_pieces(&self, text: &str, place: TextPosition, out: &mut TokenOffsets) {
         let prefix =
             self.prefixes(place) && (self.prefix.before_space || !text.starts_with([' ', SPACE]));
         let normalised = self.normalizer.apply(text, prefix, &self.user_defined);
-        let (text, first, mut start) = (&normalised.text, out.ids.len(), 0);
+        let text = &normalised.text;
+        let first = out.ids.len();
+        let mut start = 0;
         let emit = |id: u32, end: usize| {
             match &self.fallback {
                 _ if (id as usize) < self.size => out.push(id, end),
@@ -97,8 +103,8 @@ impl SentencePiece {
 }
 
 /// Reads a model file.
-pub(super) fn read(bytes: &[u8], folder: &Folder, family: Family) -> Result<Vocabulary> {
-    let mut model = Model::parse(bytes)?;
+pub(super) fn read(bytes: &[u8], folder: &Folder, family: TokenizerFamily) -> Result<Vocabulary> {
+    let mut model = ModelProto::parse(bytes)?;
     let special_names = folder.special_names();
     let built_in = (0..).zip(&model.pieces).filter(|(_, piece)| match piece.kind {
         PieceType::Control | PieceType::Unknown => true,
@@ -124,9 +130,9 @@ pub(super) fn read(bytes: &[u8], folder: &Folder, family: Family) -> Result<Voca
     } else {
         of_kind(PieceType::Unknown).next().map(|(id, _)| Fallback::Unknown(id))
     };
-    let names_white_space = family == Family::ChatGlm;
+    let names_white_space = family == TokenizerFamily::ChatGlm;
     let prefixed = folder.prefix_space(&LLAMA_CLASSES).unwrap_or(model.dummy_prefix);
-    let engine = SentencePiece {
+    let encoder = SentencePiece {
         names_white_space,
         prefix: Prefix {
             at_start: prefixed,
@@ -142,39 +148,39 @@ pub(super) fn read(bytes: &[u8], folder: &Folder, family: Family) -> Result<Voca
         fallback: fallback.context("it has no pieces for unknown characters")?,
         size: pieces.len(),
     };
-    let surfaces = pieces.iter().map(|piece| {
+    let token_bytes = pieces.iter().map(|piece| {
         let white_space = named_white_space(piece.text).filter(|_| names_white_space);
-        white_space.map_or_else(|| surface(piece.text), String::into_bytes)
+        white_space.map_or_else(|| decoded(piece.text), String::into_bytes)
     });
     Ok(Vocabulary {
-        engine: Engine::SentencePiece(Box::new(engine)),
-        surfaces: surfaces.collect(),
+        encoder: Encoder::SentencePiece(Box::new(encoder)),
+        token_bytes: token_bytes.collect(),
         added,
-        adds_bos: family == Family::Standard,
+        adds_bos: family == TokenizerFamily::Standard,
     })
 }
 
-/// The engine and surfaces of a converted BPE model; `None` unless it has a piece for every byte.
+/// The encoder and token bytes of a converted BPE model; `None` unless it has a piece for every byte.
 pub(super) fn from_merges(
     ids: &FxHashMap<&str, u32>,
     merges: Merges,
     prefix: Prefix,
-) -> Result<Option<(Engine, Vec<Vec<u8>>)>> {
+) -> Result<Option<(Encoder, Vec<Vec<u8>>)>> {
     let Some(fallback) = byte_fallback(ids) else { return Ok(None) };
-    let mut surfaces = Vec::new();
+    let mut token_bytes = Vec::new();
     for (piece, &id) in ids {
-        set_surface(&mut surfaces, id, surface(piece))?;
+        set_token_bytes(&mut token_bytes, id, decoded(piece))?;
     }
-    let engine = SentencePiece {
+    let encoder = SentencePiece {
         names_white_space: false,
         prefix,
         normalizer: Normalizer::default(),
         user_defined: Trie::default(),
         segmenter: Segmenter::Bpe(Bpe::new(ids, merges)),
         fallback,
-        size: surfaces.len(),
+        size: token_bytes.len(),
     };
-    Ok(Some((Engine::SentencePiece(Box::new(engine)), surfaces)))
+    Ok(Some((Encoder::SentencePiece(Box::new(encoder)), token_bytes)))
 }
 
 fn byte_fallback(ids: &FxHashMap<&str, u32>) -> Option<Fallback> {
@@ -183,7 +189,7 @@ fn byte_fallback(ids: &FxHashMap<&str, u32>) -> Option<Fallback> {
 }
 
 /// The bytes that a piece decodes to.
-fn surface(piece: &str) -> Vec<u8> {
+fn decoded(piece: &str) -> Vec<u8> {
     let hex = piece.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
     match hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {
         Some(byte) => vec![byte],

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use super::trie::Trie;
-use crate::text::tokenizer::tokens::Rewritten;
+use crate::text::tokenizer::tokens::NormalizedText;
 
 /// What a space is called in a piece.
 pub const SPACE: char = '▁';
@@ -40,12 +40,13 @@ impl Normalizer {
     }
 
     /// `text` as the pieces spell it, after a space if `prefix`. The pieces in `kept` stay as they are.
-    pub fn apply(&self, text: &str, prefix: bool, kept: &Trie) -> Rewritten {
-        let mut out = Rewritten::of(text);
+    pub fn apply(&self, text: &str, prefix: bool, kept: &Trie) -> NormalizedText {
+        let mut out = NormalizedText::of(text);
         if prefix {
             out.push(SPACE, 0);
         }
-        let (mut at, mut after_space) = (0, true);
+        let mut at = 0;
+        let mut after_space = true;
         while at < text.len() {
             let rest = &text[at..];
             let unchanged = |length: usize| (&rest[..length], length);
@@ -92,9 +93,10 @@ impl Normalizer {
 }
 
 /// ChatGLM-6B's own step before SentencePiece: line ends, tabs and runs of spaces become pieces.
-pub fn name_white_space(text: &str) -> Rewritten {
+pub fn name_white_space(text: &str) -> NormalizedText {
     const LONGEST_BLANK: usize = 80;
-    let (mut out, mut at) = (Rewritten::of(text), 0);
+    let mut out = NormalizedText::of(text);
+    let mut at = 0;
     while let Some(character) = text[at..].chars().next() {
         let blank = text[at..].bytes().take(LONGEST_BLANK).take_while(|&byte| byte == b' ').count();
         let mut spell = |name: &str| name.chars().for_each(|letter| out.push(letter, at));

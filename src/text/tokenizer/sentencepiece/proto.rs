@@ -2,11 +2,13 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::bounded::varint;
 use crate::text::tokenizer::check_length;
 
 // Four times those of the largest real models.
 const MAX_BYTES: usize = 20 << 20;
 const MAX_PIECES: usize = 1 << 20;
+const CUT: &str = "it ends too early";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum PieceType {
@@ -18,14 +20,14 @@ pub enum PieceType {
     Byte,
 }
 
-pub struct Piece<'a> {
+pub struct PieceProto<'a> {
     pub text: &'a str,
     pub score: f32,
     pub kind: PieceType,
 }
 
-pub struct Model<'a> {
-    pub pieces: Vec<Piece<'a>>,
+pub struct ModelProto<'a> {
+    pub pieces: Vec<PieceProto<'a>>,
     pub unigram: bool,
     pub byte_fallback: bool,
     pub character_map: &'a [u8],
@@ -33,21 +35,21 @@ pub struct Model<'a> {
     pub squeeze_spaces: bool,
 }
 
-enum Field<'a> {
+enum WireValue<'a> {
     Number(u64),
     Bytes(&'a [u8]),
 }
 
-impl<'a> Model<'a> {
+impl<'a> ModelProto<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
         ensure!(bytes.len() <= MAX_BYTES, "it is larger than the limit of {} MB", MAX_BYTES >> 20);
         let mut pieces = Vec::new();
         let (mut trainer, mut normalizer) = (None, None);
         for field in fields(bytes) {
             match field? {
-                (1, Field::Bytes(piece)) => pieces.push(Piece::parse(piece)?),
-                (2, Field::Bytes(spec)) => trainer = Some(spec),
-                (3, Field::Bytes(spec)) => normalizer = Some(spec),
+                (1, WireValue::Bytes(piece)) => pieces.push(PieceProto::parse(piece)?),
+                (2, WireValue::Bytes(spec)) => trainer = Some(spec),
+                (3, WireValue::Bytes(spec)) => normalizer = Some(spec),
                 _ => {}
             }
             ensure!(
@@ -56,7 +58,7 @@ impl<'a> Model<'a> {
             );
         }
         // Both follow the pieces, so a file that was cut between two pieces lacks them.
-        let (trainer, normalizer) = trainer.zip(normalizer).context("it ends too early")?;
+        let (trainer, normalizer) = trainer.zip(normalizer).context(CUT)?;
         let mut model = Self {
             pieces,
             unigram: true,
@@ -67,19 +69,19 @@ impl<'a> Model<'a> {
         };
         for field in fields(trainer) {
             match field? {
-                (3, Field::Number(kind @ (1 | 2))) => model.unigram = kind == 1,
+                (3, WireValue::Number(kind @ (1 | 2))) => model.unigram = kind == 1,
                 (3, _) => bail!("only BPE and unigram models are supported"),
-                (24, Field::Number(1)) => bail!("treat_whitespace_as_suffix is not supported"),
-                (35, Field::Number(flag)) => model.byte_fallback = flag != 0,
+                (24, WireValue::Number(1)) => bail!("treat_whitespace_as_suffix is not supported"),
+                (35, WireValue::Number(flag)) => model.byte_fallback = flag != 0,
                 _ => {}
             }
         }
         for field in fields(normalizer) {
             match field? {
-                (2, Field::Bytes(map)) => model.character_map = map,
-                (3, Field::Number(flag)) => model.dummy_prefix = flag != 0,
-                (4, Field::Number(flag)) => model.squeeze_spaces = flag != 0,
-                (5, Field::Number(0)) => bail!("escape_whitespaces false is not supported"),
+                (2, WireValue::Bytes(map)) => model.character_map = map,
+                (3, WireValue::Number(flag)) => model.dummy_prefix = flag != 0,
+                (4, WireValue::Number(flag)) => model.squeeze_spaces = flag != 0,
+                (5, WireValue::Number(0)) => bail!("escape_whitespaces false is not supported"),
                 _ => {}
             }
         }
@@ -87,18 +89,18 @@ impl<'a> Model<'a> {
     }
 }
 
-impl<'a> Piece<'a> {
+impl<'a> PieceProto<'a> {
     fn parse(bytes: &'a [u8]) -> Result<Self> {
         let mut piece = Self { text: "", score: 0.0, kind: PieceType::Normal };
         for field in fields(bytes) {
             match field? {
-                (1, Field::Bytes(text)) => piece.text = str::from_utf8(text)?,
-                (2, Field::Bytes(score)) => piece.score = f32::from_le_bytes(score.try_into()?),
-                (3, Field::Number(2)) => piece.kind = PieceType::Unknown,
-                (3, Field::Number(3)) => piece.kind = PieceType::Control,
-                (3, Field::Number(4)) => piece.kind = PieceType::UserDefined,
-                (3, Field::Number(5)) => piece.kind = PieceType::Unused,
-                (3, Field::Number(6)) => piece.kind = PieceType::Byte,
+                (1, WireValue::Bytes(text)) => piece.text = str::from_utf8(text)?,
+                (2, WireValue::Bytes(score)) => piece.score = f32::from_le_bytes(score.try_into()?),
+                (3, WireValue::Number(2)) => piece.kind = PieceType::Unknown,
+                (3, WireValue::Number(3)) => piece.kind = PieceType::Control,
+                (3, WireValue::Number(4)) => piece.kind = PieceType::UserDefined,
+                (3, WireValue::Number(5)) => piece.kind = PieceType::Unused,
+                (3, WireValue::Number(6)) => piece.kind = PieceType::Byte,
                 _ => {}
             }
         }
@@ -110,30 +112,18 @@ impl<'a> Piece<'a> {
 }
 
 /// The fields of one message, each with its number.
-fn fields(mut bytes: &[u8]) -> impl Iterator<Item = Result<(u64, Field<'_>)>> {
+fn fields(mut bytes: &[u8]) -> impl Iterator<Item = Result<(u64, WireValue<'_>)>> {
     std::iter::from_fn(move || (!bytes.is_empty()).then(|| field(&mut bytes)))
 }
 
-fn field<'a>(bytes: &mut &'a [u8]) -> Result<(u64, Field<'a>)> {
-    let key = varint(bytes)?;
+fn field<'a>(bytes: &mut &'a [u8]) -> Result<(u64, WireValue<'a>)> {
+    let key = varint(bytes).context(CUT)?;
     let length = match key & 7 {
-        0 => return Ok((key >> 3, Field::Number(varint(bytes)?))),
+        0 => return Ok((key >> 3, WireValue::Number(varint(bytes).context(CUT)?))),
         1 => 8,
-        2 => usize::try_from(varint(bytes)?)?,
+        2 => usize::try_from(varint(bytes).context(CUT)?)?,
         5 => 4,
         _ => bail!("it is not a SentencePiece model"),
     };
-    Ok((key >> 3, Field::Bytes(bytes.split_off(..length).context("it ends too early")?)))
-}
-
-fn varint(bytes: &mut &[u8]) -> Result<u64> {
-    let mut value = 0;
-    for shift in (0..64).step_by(7) {
-        let byte = *bytes.split_off_first().context("it ends too early")?;
-        value |= u64::from(byte & 0x7f) << shift;
-        if byte < 0x80 {
-            return Ok(value);
-        }
-    }
-    bail!("it is not a SentencePiece model")
+    Ok((key >> 3, WireValue::Bytes(bytes.split_off(..length).context(CUT)?)))
 }

@@ -1,8 +1,8 @@
 //! The unigram model: the segmentation whose pieces have the highest total score.
 
-use super::proto::{Piece, PieceType};
+use super::proto::{PieceProto, PieceType};
 use super::trie::Trie;
-use crate::text::tokenizer::merges::INERT;
+use crate::text::tokenizer::merges::NO_TOKEN;
 
 /// Past this, scores restart from zero, or rounding would decide between the paths of a long text.
 const LARGEST_SCORE: f32 = 100_000.0;
@@ -23,8 +23,10 @@ struct Path {
 }
 
 impl Unigram {
-    pub fn new(pieces: &[Piece]) -> Self {
-        let (mut trie, mut scores, mut lowest) = (Trie::default(), Vec::new(), f32::MAX);
+    pub fn new(pieces: &[PieceProto]) -> Self {
+        let mut trie = Trie::default();
+        let mut scores = Vec::new();
+        let mut lowest = f32::MAX;
         for (id, piece) in (0..).zip(pieces) {
             let mut score = piece.score;
             match piece.kind {
@@ -41,7 +43,7 @@ impl Unigram {
         Self { trie, scores, unknown_score: lowest - 10.0 }
     }
 
-    /// Gives `emit` the id and end of each piece; a character with no piece has the id `INERT`.
+    /// Gives `emit` the id and end of each piece; a character with no piece has the id `NO_TOKEN`.
     pub fn segment(&self, text: &str, mut emit: impl FnMut(u32, usize)) {
         let mut best: Vec<Option<Path>> = vec![None; text.len() + 1];
         let mut furthest = 0;
@@ -53,7 +55,8 @@ impl Unigram {
             }
             let mut extend = |id, length: usize, score: f32| {
                 furthest = furthest.max(start + length);
-                let (score, path) = (so_far + score, &mut best[start + length]);
+                let score = so_far + score;
+                let path = &mut best[start + length];
                 if path.is_none_or(|path| score > path.score) {
                     *path = Some(Path { score, start, id });
                 }
@@ -64,10 +67,11 @@ impl Unigram {
                 extend(id, length, self.scores[id as usize]);
             }
             if !known {
-                extend(INERT, character.len_utf8(), self.unknown_score);
+                extend(NO_TOKEN, character.len_utf8(), self.unknown_score);
             }
         }
-        let (mut backwards, mut end) = (Vec::new(), text.len());
+        let mut backwards = Vec::new();
+        let mut end = text.len();
         while let Some(path) = best[end] {
             backwards.push((path.id, end));
             end = path.start;
