@@ -62,28 +62,35 @@ pub fn is_off(value: &Value) -> bool {
 }
 
 pub(super) struct Config {
-    entries: Map<String, Value>,
+    entries: RefCell<Map<String, Value>>,
     read: RefCell<HashSet<String>>,
 }
 
 impl Config {
     pub fn new(entries: Map<String, Value>) -> Self {
-        Self { entries, read: RefCell::default() }
+        Self { entries: entries.into(), read: RefCell::default() }
     }
 
     pub fn read(path: &Path) -> Result<Self> {
         read_json(path).map(Self::new)
     }
 
+    /// Fills in the keys that the file lacks, as the family's config class in transformers does.
+    pub fn default_to(&self, defaults: Value) {
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            self.entries.borrow_mut().entry(key).or_insert_with(|| value.clone());
+        }
+    }
+
     /// Whether the key is there, even as null.
     pub fn has(&self, key: &str) -> bool {
-        self.entries.contains_key(key)
+        self.entries.borrow().contains_key(key)
     }
 
     /// `None` when the key is absent or null.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         self.ignore(&[key]);
-        let Some(value) = self.entries.get(key) else { return Ok(None) };
+        let Some(value) = self.entries.borrow().get(key).cloned() else { return Ok(None) };
         serde_json::from_value(value.clone()).with_context(|| format!("\"{key}\" is {value}"))
     }
 
@@ -161,7 +168,7 @@ impl Config {
 
     /// Refuses the first key that `matters`, is switched on and was never read.
     pub fn refuse_unread(&self, matters: impl Fn(&str) -> bool) -> Result<()> {
-        for (key, value) in &self.entries {
+        for (key, value) in &*self.entries.borrow() {
             ensure!(
                 is_off(value) || self.read.borrow().contains(key) || !matters(key),
                 "\"{key}\": {value} is not implemented for this family; if the model's own code \

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{Family, even_share, rotary};
 use crate::backend::op::{Activation, HeadLayout};
 use crate::model::config::Config;
-use crate::model::decoder::{AnyBody, Block, Mlp, SelfAttention};
+use crate::model::decoder::{AnyBody, Block, Mlp, Positions, SelfAttention};
 use crate::model::{Architecture, LinearModule, Modules};
 
 pub const FAMILY: Family = Family { model_type: "llama", classes: &["LlamaForCausalLM"], describe };
@@ -25,6 +25,16 @@ pub struct Biases {
 
 /// The decoder under transformers' keys and module names.
 pub fn decoder(config: &Config, family: &'static str, biases: Biases) -> Result<Architecture> {
+    with_positions(config, family, biases, |size| rotary::read(config, size))
+}
+
+/// The same with other `positions`, which is given the size of a head.
+pub fn with_positions(
+    config: &Config,
+    family: &'static str,
+    biases: Biases,
+    positions: impl FnOnce(usize) -> Result<Positions>,
+) -> Result<Architecture> {
     config.only("hidden_act", "silu")?;
     let hidden = config.size("hidden_size")?;
     let width = config.size("intermediate_size")?;
@@ -37,7 +47,7 @@ pub fn decoder(config: &Config, family: &'static str, biases: Biases) -> Result<
     };
     let attention = SelfAttention::new(
         HeadLayout { heads, kv_heads, size, interleaved: false },
-        rotary::read(config, size)?,
+        positions(size)?,
         vec![
             LinearModule::new("self_attn.q_proj", heads * size, hidden, biases.qkv),
             LinearModule::new("self_attn.k_proj", kv_heads * size, hidden, biases.qkv),

@@ -18,25 +18,44 @@ pub fn positions(pairing: Pairing, frequencies: impl IntoIterator<Item = f64>) -
     Positions::Rotary { pairing, frequencies }
 }
 
-/// Reads `rope_theta` with `rope_scaling`, or `rope_parameters`, which holds both.
+/// Rotation of whole heads, in halves.
 pub fn read(config: &Config, head_size: usize) -> Result<Positions> {
-    config.only("partial_rotary_factor", 1)?;
-    let theta = config.positive("rope_theta", Some(10_000.0))?;
-    let mut section = None;
-    for key in ["rope_parameters", "rope_scaling"] {
-        let Some(found) = config.section(key)? else { continue };
-        let inherited = section.as_ref().map_or(theta, |&(theta, _)| theta);
-        let theta = found.positive("rope_theta", Some(inherited))?;
-        section = Some((theta, scaled(&found, theta, head_size).context(key)?));
-    }
-    Ok(match section {
-        Some((_, scaled)) => positions(Pairing::Halves, scaled),
-        None => positions(Pairing::Halves, frequencies(theta, head_size)),
-    })
+    let (share, frequencies) = share_and_frequencies(config, head_size)?;
+    ensure!(share == 1.0, "\"partial_rotary_factor\": {share} is not implemented; only 1 is");
+    Ok(positions(Pairing::Halves, frequencies))
 }
 
-fn scaled(section: &Config, theta: f64, head_size: usize) -> Result<Vec<f64>> {
-    let plain = frequencies(theta, head_size);
+/// Rotation of the share of each head that `partial_rotary_factor` gives.
+pub fn partial(config: &Config, head_size: usize, pairing: Pairing) -> Result<Positions> {
+    Ok(positions(pairing, share_and_frequencies(config, head_size)?.1))
+}
+
+/// Reads `rope_theta` with `rope_scaling`, or `rope_parameters`, which holds both.
+fn share_and_frequencies(config: &Config, head_size: usize) -> Result<(f64, Vec<f64>)> {
+    let mut theta = config.positive("rope_theta", Some(10_000.0))?;
+    let mut share = config.positive("partial_rotary_factor", Some(1.0))?;
+    let mut stretched = None;
+    for key in ["rope_parameters", "rope_scaling"] {
+        let Some(section) = config.section(key)? else { continue };
+        theta = section.positive("rope_theta", Some(theta))?;
+        share = section.positive("partial_rotary_factor", Some(share))?;
+        stretched = Some(scaled(&section, theta, width(head_size, share)?).context(key)?);
+    }
+    let plain = frequencies(theta, width(head_size, share)?);
+    Ok((share, stretched.unwrap_or_else(|| plain.collect())))
+}
+
+fn width(head_size: usize, share: f64) -> Result<usize> {
+    let width = (head_size as f64 * share) as usize;
+    ensure!(
+        share == 1.0 || width.is_multiple_of(2) && (2..=head_size).contains(&width),
+        "a \"partial_rotary_factor\" of {share} picks no whole pairs of {head_size} channels"
+    );
+    Ok(width)
+}
+
+fn scaled(section: &Config, theta: f64, width: usize) -> Result<Vec<f64>> {
+    let plain = frequencies(theta, width);
     let kind = section.get::<String>("rope_type")?.or(section.get("type")?);
     let scaled = match kind.as_deref().unwrap_or("default") {
         "default" => plain.collect(),
@@ -61,7 +80,6 @@ fn scaled(section: &Config, theta: f64, head_size: usize) -> Result<Vec<f64>> {
              extends the model's native context, remove it to train within that context"
         ),
     };
-    section.only("partial_rotary_factor", 1)?;
     section.ignore(&["original_max_position_embeddings"]);
     section.refuse_unread(|_| true)?;
     Ok(scaled)
