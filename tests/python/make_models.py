@@ -104,6 +104,11 @@ def decoder(s: Sizes, model_type: str, class_name: str, **changes: Any) -> Json:
     } | changes
 
 
+@case("glm4-0414")
+def glm4(s: Sizes) -> Case:
+    return Case(decoder(s, "glm4", "Glm4ForCausalLM", partial_rotary_factor=0.5, rope_theta=500))
+
+
 def model_class(config: Json) -> Any:
     """The class that the folder names. transformers runs InternLM3 on LLaMA's."""
     name = config["architectures"][0].replace("InternLM3", "Llama")

@@ -3,6 +3,7 @@
 mod baichuan;
 mod chatglm;
 mod chatglm_6b;
+mod glm4;
 mod llama;
 mod mistral;
 mod qwen;
@@ -25,6 +26,7 @@ struct Family {
 const FAMILIES: &[Family] = &[
     baichuan::FAMILY,
     chatglm::FAMILY,
+    glm4::FAMILY,
     llama::FAMILY,
     mistral::FAMILY,
     qwen::FAMILY,

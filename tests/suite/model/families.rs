@@ -22,7 +22,7 @@ fn altered(name: &str, changes: Value) -> Result<Architecture> {
 fn what_is_not_implemented_is_refused_by_name() {
     let quantized = |section: Value| json!({ "quantization_config": section });
     let cases = [
-        ("llama3", json!({"model_type": "gemma2"}), &["gemma2", "baichuan, chatglm, llama"][..]),
+        ("llama3", json!({"model_type": "gemma2"}), &["gemma2", "baichuan, chatglm, glm"][..]),
         ("llama3", json!({"architectures": ["LlamaForTokenClassification"]}), &["TokenClass"]),
         (
             "llama3",

@@ -19,7 +19,7 @@ use trainer::store::tensor_file::TensorWriter;
 
 use crate::support::fixture;
 
-pub const CASES: [&str; 15] = [
+pub const CASES: [&str; 16] = [
     "baichuan-13b",
     "baichuan-7b",
     "baichuan2-13b",
@@ -29,6 +29,7 @@ pub const CASES: [&str; 15] = [
     "chatglm2-6b-32k",
     "chatglm3-6b-32k",
     "glm4",
+    "glm4-0414",
     "llama2",
     "llama3",
     "mistral",
