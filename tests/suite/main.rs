@@ -11,6 +11,7 @@ mod contract;
 mod cuda;
 mod data;
 mod distributed;
+mod docs;
 mod doctor;
 mod evaluation;
 mod faulty;

@@ -1,4 +1,4 @@
-//! The tuned backend for processors. `docs/cpu.md` explains how it works.
+//! The tuned backend for processors. `docs/internals/cpu.md` explains how it works.
 
 mod activation;
 mod attention;

@@ -1,5 +1,5 @@
 //! A test-only stand-in for the CUDA driver, cuBLASLt and NCCL that executes PTX and checks
-//! every access. `docs/simulator.md` is its manual.
+//! every access. `docs/internals/simulator.md` is its manual.
 //!
 //! A module imports only those listed after it: `api`, `collective`, `gpu`, `matmul`, `ptx`, `isa`,
 //! `machine`, `tensor_map`, `memory`, `statistics`, `settings`, `algorithm`, `float`.

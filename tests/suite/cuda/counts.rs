@@ -1,4 +1,4 @@
-//! What the simulator counts in a step. With `--nocapture`, these print the figures of docs/cuda.md.
+//! What the simulator counts in a step. With `--nocapture`, these print the figures of docs/internals/cuda.md.
 
 use std::collections::BTreeMap;
 
@@ -103,7 +103,10 @@ fn dequantisation(Shape { layers, hidden, mlp, .. }: Shape) -> u64 {
 
 fn assert_in_the_manual(text: &str) {
     println!("{text}");
-    assert!(include_str!("../../../docs/cuda.md").contains(text), "docs/cuda.md lacks: {text}");
+    assert!(
+        include_str!("../../../docs/internals/cuda.md").contains(text),
+        "docs/internals/cuda.md lacks: {text}"
+    );
 }
 
 /// Every kernel but those in `excused` has whole sectors, and none has a bank conflict.

@@ -1,4 +1,4 @@
-//! Attention over packed sequences. `docs/attention.md` describes the kernels.
+//! Attention over packed sequences. `docs/internals/attention.md` describes the kernels.
 
 mod comparison;
 mod hopper;
