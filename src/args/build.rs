@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::kind::{self, KeyType, Range};
-use super::reconcile::{follows_adapter, is_tracker, unused};
+use super::reconcile::{chosen_task, follows_adapter, is_tracker, unused};
 use super::settings::Settings;
 use super::*;
 
@@ -25,11 +25,7 @@ pub(super) fn plan(mut settings: Settings) -> Result<Plan> {
         model: model(s),
         adapter: adapter(s),
         data: data(s)?,
-        objective: match s.get::<String>("task_type").as_str() {
-            "sft" => Objective::Sft,
-            "pretrain" => Objective::Pretrain,
-            _ => Objective::Dpo { beta: s.get("beta"), reference: s.get("dpo_reference") },
-        },
+        task: chosen_task(s),
         run: run(s),
         optimizer: Optimizer {
             beta1: s.get("adam_beta1"),

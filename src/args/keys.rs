@@ -1,13 +1,14 @@
 //! Every key that has an effect, defined once. Flags, help, the reference page, the JSON Schema,
 //! `train_args.json` and the comparison on resume all come from this table.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::LazyLock;
 
 use serde_json::Value;
 
 use super::kind::KeyType::{self, *};
 use super::kind::Range::*;
+use crate::objective::{TASKS, Task};
 
 pub(super) struct Key {
     pub name: &'static str,
@@ -80,10 +81,6 @@ const LOG_LEVELS: KeyType =
     Choice(&["passive", "debug|detail", "info", "warning|warn", "error|critical"], &[]);
 const ONLY_NF4: &str =
     "weights are quantised to 4-bit NF4 or not at all; use train_mode qlora or lora";
-const TASKS: KeyType = Choice(
-    &["sft|causal_lm", "pretrain|pt", "dpo|dpo_multi|dpo_single"],
-    &[("ppo|rm|kto|grpo|orpo|simpo", "the tasks are sft, pretrain and dpo")],
-);
 const OPTIMIZERS: KeyType = Choice(
     &[
         "adamw_torch|adamw|adamw_hf|adamw_torch_fused|adamw_apex_fused|adamw_torch_xla|adamw_anyprecision",
@@ -110,15 +107,17 @@ const CURVES: KeyType = Choice(
         ("warmup_stable_decay|cosine_warmup_with_min_lr", "cosine_with_min_lr is the closest"),
     ],
 );
-const METRICS: KeyType = Choice(
-    &[
-        "eval_loss|loss",
-        "eval_perplexity|perplexity",
-        "eval_rewards/accuracies|rewards/accuracies",
-        "eval_rewards/margins|rewards/margins",
-    ],
-    &[],
-);
+
+fn tasks() -> KeyType {
+    let names = Vec::from_iter(TASKS.iter().map(Task::name)).join(", ");
+    let refused = ("ppo|rm|kto|grpo|orpo|simpo", &*format!("the tasks are {names}").leak());
+    Choice(Vec::from_iter(TASKS.iter().map(|task| task.spellings)).leak(), vec![refused].leak())
+}
+
+fn metrics() -> KeyType {
+    let of_tasks = BTreeSet::from_iter(TASKS.iter().flat_map(|task| task.metrics).copied());
+    Choice(Vec::from_iter(["eval_loss|loss"].into_iter().chain(of_tasks)).leak(), &[])
+}
 
 #[rustfmt::skip]
 fn groups() -> Vec<(&'static str, Vec<Key>)> {
@@ -203,7 +202,7 @@ fn groups() -> Vec<(&'static str, Vec<Key>)> {
             "Take the examples in a new random order each epoch"),
     ]),
     ("Task", vec![
-        key(R, "task_type stage", TASKS, "sft",
+        key(R, "task_type stage", tasks(), "sft",
             "Supervised fine-tuning, continued pre-training or preference tuning"),
         key(R, "beta pref_beta dpo_beta", Number(Positive), "0.1",
             "DPO: how strongly the policy is held to the reference"),
@@ -333,7 +332,7 @@ fn groups() -> Vec<(&'static str, Vec<Key>)> {
             "Steps before the first periodic evaluation; epochs under eval_strategy epoch"),
         key(R, "load_best_model_at_end", Bool, "false",
             "Finish with the checkpoint that evaluated best"),
-        key(R, "metric_for_best_model", METRICS, "eval_loss",
+        key(R, "metric_for_best_model", metrics(), "eval_loss",
             "The metric that picks the best checkpoint and stops early"),
         key(R, "greater_is_better", Bool, "",
             "Whether that metric should rise; true for the rewards"),

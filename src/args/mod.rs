@@ -18,8 +18,11 @@ mod settings;
 mod summary;
 mod tools;
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 
+use crate::objective::Objective;
 pub use flags::is_arguments_file;
 pub use optimizer::*;
 pub use plan::*;
@@ -39,6 +42,10 @@ impl Plan {
         }
         reconcile::reconcile(&mut settings, tool)?;
         build::plan(settings)
+    }
+
+    pub fn objective(&self) -> Arc<dyn Objective> {
+        (self.task.objective)(&self.resolved)
     }
 
     pub fn require_inputs(&self) -> Result<()> {

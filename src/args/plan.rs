@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::optimizer::{LossScale, Optimizer, Schedule};
+use crate::objective::Task;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
@@ -13,7 +14,7 @@ pub struct Plan {
     /// Unused when `model.mode` is `Mode::Full`.
     pub adapter: Adapter,
     pub data: Data,
-    pub objective: Objective,
+    pub task: &'static Task,
     pub run: Run,
     pub optimizer: Optimizer,
     pub schedule: Schedule,
@@ -167,21 +168,6 @@ pub struct Columns {
     pub prompt: Option<String>,
     pub response: Option<String>,
     pub history: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Objective {
-    Sft,
-    Pretrain,
-    Dpo { beta: f64, reference: DpoReference },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum DpoReference {
-    /// The policy as the run starts, a continued adapter included.
-    Start,
-    Base,
 }
 
 #[derive(Clone, Debug, PartialEq)]

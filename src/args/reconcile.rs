@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::settings::Settings;
 use super::tools::Tool;
+use crate::objective::{ExampleKind, TASKS, Task};
 
 pub(super) fn reconcile(s: &mut Settings, tool: Option<Tool>) -> Result<()> {
     precision(s)?;
@@ -110,8 +111,12 @@ fn lengths(s: &mut Settings) {
     s.default_to("max_new_tokens", s.get::<Option<u64>>("max_target_length").unwrap_or(512));
 }
 
+pub(super) fn chosen_task(s: &Settings) -> &'static Task {
+    TASKS.iter().find(|task| s.value("task_type") == task.name()).expect("the choice was checked")
+}
+
 fn task(s: &mut Settings) -> Result<()> {
-    let pretrains = s.value("task_type") == "pretrain";
+    let pretrains = chosen_task(s).examples == ExampleKind::Document;
     match s.take("packing") {
         Some(entry) if entry.value == pretrains => drop(s.ineffective.insert(entry.spelling)),
         Some(_) if pretrains => {
@@ -187,14 +192,13 @@ fn phases(s: &mut Settings, tool: Option<Tool>) -> Result<()> {
 
 fn evaluation(s: &mut Settings) -> Result<()> {
     let metric = s.get::<String>("metric_for_best_model");
-    let is_reward = metric.contains("rewards");
-    let is_dpo = s.value("task_type") == "dpo";
+    let mut measured = chosen_task(s).metrics.iter().flat_map(|spellings| spellings.split('|'));
     ensure!(
-        metric == "eval_loss" || is_reward == is_dpo,
+        metric == "eval_loss" || measured.any(|name| name == metric),
         "metric_for_best_model {metric} is not measured when task_type is {}",
         s.value("task_type")
     );
-    s.default_to("greater_is_better", is_reward);
+    s.default_to("greater_is_better", metric.contains("rewards"));
 
     let compares = ["load_best_model_at_end", "early_stopping_patience"]
         .into_iter()
@@ -235,7 +239,6 @@ pub(super) fn unused(s: &Settings) -> Vec<&'static str> {
         (is("train_mode", "full"), "modules_to_save train_stop_tokens"),
         (!is("train_mode", "qlora"), "double_quant"),
         (follows_adapter(s), "train_mode double_quant"),
-        (!is("task_type", "dpo"), "beta dpo_reference max_prompt_length"),
         (is("model_revision", "main"), "model_revision"),
         (positive("max_steps"), "num_train_epochs"),
         (!positive("max_steps"), "max_steps"),
@@ -252,6 +255,8 @@ pub(super) fn unused(s: &Settings) -> Vec<&'static str> {
     ];
     let mut unused: Vec<_> =
         rules.iter().filter(|rule| rule.0).flat_map(|rule| rule.1.split(' ')).collect();
+    let of_tasks = TASKS.iter().flat_map(|task| task.keys);
+    unused.extend(of_tasks.filter(|key| !chosen_task(s).keys.contains(key)));
     // A continued adapter brings these, so our defaults for them must not be saved as if stated.
     if s.stated("adapter_name_or_path").is_some() {
         unused.extend(ADAPTER.split(' ').filter(|name| s.stated(name).is_none()));

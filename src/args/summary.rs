@@ -115,10 +115,7 @@ impl Plan {
     }
 
     fn describe_task(&self) -> String {
-        let task = match self.objective {
-            Objective::Dpo { beta, .. } => format!("dpo (beta {beta})"),
-            _ => self.show("task_type"),
-        };
+        let task = format!("{}{}", self.task.name(), self.objective().describe());
         let data = if self.run.train {
             format!(" on {}", self.data.train)
         } else {

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use clap::{Arg, ArgMatches};
 
 use super::flags::{flag, text};
-use crate::dist::Group;
+use crate::dist::ProcessGroup;
 use crate::model::Storage;
 use crate::model::hub::{Access, FolderKind, Pretrained};
 use crate::store::adapter::SavedAdapter;
@@ -25,8 +25,9 @@ pub fn fetch(named: Option<&str>, adapter: Option<&SavedAdapter>) -> Result<(Str
         .or_else(|| Some(adapter?.origin()?.name_or_path))
         .context("the adapter does not name its base model; give --model")?;
     let access = train::fetch::base_access(&name_or_path, Access::default(), adapter);
-    let source = train::fetch::fetch(&name_or_path, FolderKind::Model, &access, &Group::alone())
-        .context("the base model cannot be had; --model can name it")?;
+    let source =
+        train::fetch::fetch(&name_or_path, FolderKind::Model, &access, &ProcessGroup::single())
+            .context("the base model cannot be had; --model can name it")?;
     Ok((name_or_path, source))
 }
 

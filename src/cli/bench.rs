@@ -41,27 +41,22 @@ pub fn run(matches: &ArgMatches) -> Outcome {
     let config = matches.get_one::<PathBuf>("config").expect("the config is required");
     let architecture = Architecture::read(config).preparing()?;
     let hardware = Hardware::find(plan.device).preparing()?;
-    let mut device = hardware.open().preparing()?;
+    let device = hardware.open().preparing()?;
     let spec = choose_spec(&plan, &hardware, &architecture, None, &mut Reporter::silent(&plan));
     let job = bench::job(&plan, architecture, spec).preparing()?;
     let forecast = Planner::new(&job, &hardware, &plan.memory).plan().preparing()?;
-    let (as_json, compute) = (matches.get_flag("json"), job.spec.compute);
+    let as_json = matches.get_flag("json");
     if !as_json {
-        let (sequences, length) = (plan.run.global_batch(1), job.longest_sequence);
-        println!(
-            "{} in {}, steps of {sequences} x {length} tokens",
-            hardware.name(),
-            compute.name()
-        );
+        let shape = format!("{} x {} tokens", plan.run.global_batch(1), job.longest_sequence);
+        println!("{} in {}, steps of {shape}", hardware.name(), job.spec.compute.name());
         println!("memory {forecast}");
     }
 
     let steps = if let Length::Steps(steps) = plan.run.length { steps } else { STEPS };
-    let measured =
-        bench::measure(&mut device, &plan, &job, forecast.plan, steps, began).running()?;
-    let (speed, flops) =
-        (measured.tokens as f64 / measured.seconds, measured.flops / measured.seconds);
-    let limits = device.limits(compute);
+    let measured = bench::measure(device, plan, &job, forecast.plan, steps, began).running()?;
+    let speed = measured.tokens as f64 / measured.seconds;
+    let flops = measured.flops / measured.seconds;
+    let limits = measured.limits;
     let peak = limits.flops;
     let resident = cpu::peak_resident_memory().filter(|_| !hardware.is_gpu());
     let memory = resident.map_or(forecast.total(), |bytes| bytes as u64);
@@ -108,7 +103,8 @@ fn print_profile(profile: &[Timed], limits: PeakRates) {
     let total: f64 = profile.iter().map(|timed| timed.seconds).sum();
     let width = profile.iter().map(|timed| timed.name.len()).max().unwrap_or(0);
     for &Timed { ref name, calls, seconds, work } in profile {
-        let (milliseconds, percent) = (1e3 * seconds, 100.0 * seconds / total);
+        let milliseconds = 1e3 * seconds;
+        let percent = 100.0 * seconds / total;
         let rate = work.map(|work| format!("  {}", limits.rate(work, seconds))).unwrap_or_default();
         println!("  {name:width$} {calls:5} calls {milliseconds:9.3} ms {percent:5.1}%{rate}");
     }

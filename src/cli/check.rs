@@ -9,7 +9,7 @@ use super::flags::{plan, training_keys};
 use super::{Outcome, Phase};
 use crate::args::{Data, Plan};
 use crate::data::{Dataset, cache_folder};
-use crate::dist::{Group, Role, Seat, Share};
+use crate::dist::{MachineShare, ProcessGroup, ProcessRole, World};
 use crate::report::Reporter;
 use crate::store::durable::parent_of;
 use crate::store::ownership::write_alone;
@@ -36,11 +36,12 @@ pub fn run(matches: &ArgMatches) -> Outcome {
 
 fn check(plan: Plan, dump_path: Option<&PathBuf>) -> Result<()> {
     let (ranks, here) =
-        Role::find(&plan.launch, || Ok(Hardware::gpus(plan.device)?.len()))?.ranks();
-    let hardware = Hardware::find_share(plan.device, Share::first_of(here))?;
-    let group = Group::alone();
+        ProcessRole::find(&plan.launch, || Ok(Hardware::gpus(plan.device)?.len()))?.ranks();
+    let hardware = Hardware::find_share(plan.device, MachineShare::first_of(here))?;
+    let group = ProcessGroup::single();
     let mut reporter = Reporter::new(&plan);
-    let mut setup = Setup::new(plan, hardware, Seat { rank: 0, ranks }, &group, &mut reporter)?;
+    let mut setup =
+        Setup::new(plan, hardware, World { rank: 0, size: ranks }, &group, &mut reporter)?;
     keep_global_batch(&mut setup, &group, &mut reporter)?;
     let data = &setup.data;
     let lengths = data.tally.train.as_ref().or(data.tally.eval.as_ref());

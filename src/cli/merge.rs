@@ -12,7 +12,7 @@ use super::flags::{flag, text};
 use super::{Outcome, Phase, base};
 use crate::backend::cpu::{Cpu, Isa, default_threads};
 use crate::backend::{DType, Device};
-use crate::dist::Group;
+use crate::dist::ProcessGroup;
 use crate::model::Storage;
 use crate::model::hub::Access;
 use crate::report::Transfer;
@@ -70,9 +70,10 @@ impl MergeJob {
             output.display()
         );
         let name = text(matches, "adapter").expect("it is required");
-        let (adapter, adapter_folder) = open_adapter(name, &Access::default(), &Group::alone())?;
+        let (adapter, adapter_folder) =
+            open_adapter(name, &Access::default(), &ProcessGroup::single())?;
         let (base_name, mut base) = base::fetch(text(matches, "model"), Some(&adapter))?;
-        fetch_weights(&mut base, &Group::alone())?;
+        fetch_weights(&mut base, &ProcessGroup::single())?;
 
         let storage = base::stated_storage(matches, Some(&adapter));
         let unknown = storage.or(adapter.storage()).is_none();

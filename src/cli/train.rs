@@ -10,11 +10,11 @@ use super::flags::{plan, training_keys};
 use super::{Failure, Outcome, Phase};
 use crate::args::Plan;
 use crate::backend::Device;
-use crate::dist::{self, Group, Place, Role};
+use crate::dist::{self, ProcessGroup, ProcessRole, RankConfig};
 use crate::report::Reporter;
 use crate::train::engine::MemoryPlan;
 use crate::train::hardware::Hardware;
-use crate::train::run::{self, Ending, Run};
+use crate::train::run::{self, Run, RunEnd};
 use crate::train::setup::Setup;
 
 pub fn command() -> Command {
@@ -24,14 +24,16 @@ pub fn command() -> Command {
 pub fn run(matches: &ArgMatches) -> Outcome {
     let began = Instant::now();
     let plan = plan(matches)?;
-    let role = Role::find(&plan.launch, || Ok(Hardware::gpus(plan.device)?.len()));
+    let role = ProcessRole::find(&plan.launch, || Ok(Hardware::gpus(plan.device)?.len()));
     match role.preparing()? {
-        Role::Alone => train(plan, &Group::alone(), began),
-        Role::Launcher(machine) => std::process::exit(dist::launch(&machine).running()?.into()),
-        Role::Rank(place) => {
+        ProcessRole::Single => train(plan, &ProcessGroup::single(), began),
+        ProcessRole::Launcher(machine) => {
+            std::process::exit(dist::launch(&machine).running()?.into())
+        }
+        ProcessRole::Rank(config) => {
             let output_dir = plan.saving.output_dir.clone();
             // SAFETY: only arguments have been read so far, which starts no thread.
-            unsafe { as_rank(&place, &output_dir, |group| train(plan, group, began)) }
+            unsafe { as_rank(&config, &output_dir, |group| train(plan, group, began)) }
         }
     }
 }
@@ -39,14 +41,14 @@ pub fn run(matches: &ArgMatches) -> Outcome {
 /// Joins the other ranks, does `work` and ends the process with them.
 ///
 /// # Safety
-/// As for [`Group::join`].
+/// As for [`ProcessGroup::join`].
 pub unsafe fn as_rank(
-    place: &Place,
+    config: &RankConfig,
     folder: &Path,
-    work: impl FnOnce(&Group) -> Outcome,
+    work: impl FnOnce(&ProcessGroup) -> Outcome,
 ) -> Outcome {
     // SAFETY: promised by the caller.
-    let group = unsafe { Group::join(place, folder, Failure::announce) }.preparing()?;
+    let group = unsafe { ProcessGroup::join(config, folder, Failure::announce) }.preparing()?;
     let outcome = work(&group);
     match &outcome {
         Ok(()) => group.leave(0, String::new()),
@@ -55,8 +57,8 @@ pub unsafe fn as_rank(
     outcome
 }
 
-fn train(plan: Plan, group: &Group, began: Instant) -> Outcome {
-    let mut reporter = if group.leads() { Reporter::new(&plan) } else { Reporter::silent(&plan) };
+fn train(plan: Plan, group: &ProcessGroup, began: Instant) -> Outcome {
+    let mut reporter = if group.is_main() { Reporter::new(&plan) } else { Reporter::silent(&plan) };
     let (setup, memory, device) = prepare(plan, group, &mut reporter).preparing()?;
     let run = Run::start(&setup, memory, device, group, &mut reporter, began).preparing()?;
     // Until here a signal simply ends the run, since there is nothing to save.
@@ -64,31 +66,31 @@ fn train(plan: Plan, group: &Group, began: Instant) -> Outcome {
         group.defer_signals().running()?;
     }
     match run.map(Run::complete).transpose().running()? {
-        None | Some(Ending::Finished) => Ok(()),
-        Some(Ending::Signal(number, advice)) => Err(Failure::signal(number, advice)),
+        None | Some(RunEnd::Finished) => Ok(()),
+        Some(RunEnd::Signal(number, advice)) => Err(Failure::signal(number, advice)),
     }
 }
 
 /// The quick checks come first: the arguments, then the links, the data, the memory and the weights.
 fn prepare(
     plan: Plan,
-    group: &Group,
+    group: &ProcessGroup,
     reporter: &mut Reporter,
 ) -> Result<(Setup, MemoryPlan, Device)> {
     let mut hardware = Hardware::find_share(plan.device, group.share_of_machine()?)?;
     let mut device = hardware.open()?;
     run::compare_arguments(&plan, &hardware, group)?;
-    if group.seat.ranks > 1 {
+    if group.world.size > 1 {
         group.connect(&mut device)?.into_iter().for_each(|warning| reporter.say(warning));
         hardware.measure_again()?;
     }
-    let commit = group.lead(|| Ok(run::earlier_commit(&plan)))?;
-    let new_setup = || Setup::at_commit(commit, plan, hardware, group.seat, group, reporter);
-    let mut setup = group.in_turn(dist::Phase::PreparingData, new_setup)?;
+    let commit = group.on_main(|| Ok(run::earlier_commit(&plan)))?;
+    let new_setup = || Setup::at_commit(commit, plan, hardware, group.world, group, reporter);
+    let mut setup = group.local_main_first(dist::RankPhase::PreparingData, new_setup)?;
     run::keep_global_batch(&mut setup, group, reporter)?;
     let mut forecast = run::plan_memory(&setup, group)?;
     reporter.say_section("Device and memory", setup.describe(&forecast));
-    group.in_turn(dist::Phase::Downloading, || setup.fetch_weights(group))?;
+    group.local_main_first(dist::RankPhase::Downloading, || setup.fetch_weights(group))?;
     if let Some(note) = setup.train_stop_tokens()? {
         forecast = run::plan_memory(&setup, group)?;
         reporter.say(format!("note: {note}"));

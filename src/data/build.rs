@@ -18,7 +18,7 @@ use super::records::Counts;
 use super::shape::Recogniser;
 use super::sources::FileGroup;
 use super::store::{StoreWriter, content_hash};
-use crate::args::Objective;
+use crate::objective::Task;
 use crate::text::TooCostly;
 
 /// A batch ends at either limit. It is large enough to keep many cores busy, while the three that
@@ -31,7 +31,7 @@ const MAX_ERRORS: usize = 5;
 pub struct Preparation<'a> {
     pub sources: &'a [FileGroup],
     pub encoding: &'static Encoding,
-    pub objective: Objective,
+    pub task: &'static Task,
     pub encoder: &'a Encoder<'a>,
     pub max_per_source: Option<usize>,
     pub max_total: Option<usize>,
@@ -64,7 +64,7 @@ impl<'a> Preparation<'a> {
 
     /// The cache key: a hash of everything that the examples depend on, paths excluded.
     pub fn key(&self, stamps: &[FileStamp], progress: OnProgress) -> Result<blake3::Hash> {
-        let Self { sources, encoding, objective, max_per_source, max_total, .. } = self;
+        let Self { sources, encoding, task, max_per_source, max_total, .. } = self;
         let Encoder { template, vocab_size, limits, train_on_prompt, mask_history } = self.encoder;
         let meter = ProgressMeter::new(Stage::Checking, total_bytes(stamps), progress);
         let contents = self.files().zip(stamps).map(|(file, &(bytes, _))| {
@@ -75,7 +75,7 @@ impl<'a> Preparation<'a> {
         let everything = (
             program(),
             (contents.collect::<Result<Vec<_>>>()?, Vec::from_iter(layouts), encoding),
-            (std::mem::discriminant(objective), max_per_source, max_total),
+            (std::mem::discriminant(&task.examples), max_per_source, max_total),
             (template.map(|template| template.fingerprint()), vocab_size),
             (limits, train_on_prompt, mask_history),
         );
@@ -169,7 +169,7 @@ impl<'a> Preparation<'a> {
             }
             let recogniser = Recogniser {
                 layout: &source.layout,
-                objective: self.objective,
+                task: self.task,
                 vocab_size: self.encoder.vocab_size,
                 template: self.encoder.template,
             };

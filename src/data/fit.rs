@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use crate::args::{Data, Objective};
+use crate::args::Data;
 use crate::model::{NO_LABEL, Sequence};
+use crate::objective::{ExampleKind, Task};
 
 /// One token of prompt, one of answer, and one that a pre-training block can give up.
 pub const MIN_SEQ_LENGTH: usize = 3;
@@ -21,12 +22,10 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn new(data: &Data, objective: Objective) -> Self {
+    pub fn new(data: &Data, task: &Task) -> Self {
         let total = data.max_seq_length;
-        let prompt_floor = match objective {
-            Objective::Dpo { .. } if data.max_prompt_length < total => {
-                data.max_prompt_length.max(1)
-            }
+        let prompt_floor = match task.examples {
+            ExampleKind::Pair if data.max_prompt_length < total => data.max_prompt_length.max(1),
             _ => total / 2,
         };
         Self {

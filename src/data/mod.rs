@@ -78,7 +78,7 @@ pub fn prepare(
     let encoder = Encoder {
         template,
         vocab_size,
-        limits: Limits::new(data, plan.objective),
+        limits: Limits::new(data, plan.task),
         train_on_prompt: data.train_on_prompt,
         mask_history: data.mask_history,
     };
@@ -195,7 +195,7 @@ impl Loader<'_> {
         let job = Preparation {
             sources: &sources::find(sources, self.plan)?,
             encoding: self.plan.data.encoding.unwrap_or(encoding_rs::UTF_8),
-            objective: self.plan.objective,
+            task: self.plan.task,
             encoder: &self.encoder,
             max_per_source: self.plan.data.max_samples,
             max_total: most,

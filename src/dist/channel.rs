@@ -16,14 +16,14 @@ use std::{fs, thread};
 
 use anyhow::{Result, anyhow};
 
-use super::pulse::Pulse;
-use super::wire::{Ending, Frame, Note};
-use super::{Finding, Phase, Place, Watchdog, nccl};
+use super::heartbeat::Activity;
+use super::wire::{ControlMessage, Frame, Termination};
+use super::{Hang, RankConfig, RankPhase, Watchdog, nccl};
 use crate::panics::lock;
 
 const TICK: Duration = Duration::from_millis(250);
 const POLL: Duration = Duration::from_millis(5);
-/// How long rank 0 has to meet another rank's failure itself, as it does when the cause is common.
+/// How long rank 0 has to hit another rank's error itself, as it does when the cause is common.
 const HOLD: Duration = Duration::from_secs(2);
 /// How long a main thread has to write its reports once the run has failed, or has ended otherwise.
 const GRACE_AFTER_FAILURE: Duration = Duration::from_millis(1500);
@@ -42,28 +42,28 @@ type Delivery = Option<(usize, Arc<Vec<u8>>)>;
 type Receipt = Sender<()>;
 
 pub struct Channel {
-    pub pulse: Pulse,
+    pub activity: Activity,
     pub signal: Arc<AtomicUsize>,
     /// Whether the loop looks for signals. Until it does, one ends the run at once.
     pub defers_signals: AtomicBool,
     /// Whether this rank has an error of its own, and is about to report it.
     pub is_failing: AtomicBool,
-    /// Takes the last words of a process that is ended under its main thread.
+    /// Where the reason goes if the process is ended while its main thread is busy.
     pub log: OnceLock<PathBuf>,
-    place: Place,
+    config: RankConfig,
     announce: Announce,
     outboxes: Vec<Sender<(Frame, Option<Receipt>)>>,
     inbox: (Sender<Delivery>, Mutex<Receiver<Delivery>>),
     open_connections: AtomicUsize,
     watchdog: Mutex<Watchdog>,
     /// The first failure that another rank reported.
-    reported: OnceLock<(Ending, Instant)>,
-    ending: OnceLock<(Ending, Instant)>,
+    reported: OnceLock<(Termination, Instant)>,
+    ending: OnceLock<(Termination, Instant)>,
 }
 
 impl Channel {
     pub fn open(
-        place: &Place,
+        config: &RankConfig,
         peers: BTreeMap<usize, TcpStream>,
         signal: Arc<AtomicUsize>,
         announce: Announce,
@@ -71,30 +71,28 @@ impl Channel {
         let mut outboxes = Vec::new();
         for stream in peers.values() {
             stream.set_nodelay(true)?;
-            let (mut stream, (outbox, frames)) = (stream.try_clone()?, mpsc::channel());
+            let mut stream = stream.try_clone()?;
+            let (outbox, frames) = mpsc::channel();
             // With a writer of its own, a frozen rank holds up nobody else.
             let write = move |(frame, _receipt): (Frame, _)| frame.write(&mut stream);
             spawn(move || drop(frames.iter().try_for_each(write)))?;
             outboxes.push(outbox);
         }
         let (deliver, deliveries) = mpsc::channel();
+        let watchdog =
+            Watchdog::new(peers.keys().copied(), config.timeout, nccl::may_use_peer_to_peer());
         let channel = Arc::new(Self {
-            pulse: Pulse::default(),
+            activity: Activity::default(),
             signal,
             defers_signals: false.into(),
             is_failing: false.into(),
             log: OnceLock::new(),
-            place: place.clone(),
+            config: config.clone(),
             announce,
             outboxes,
             inbox: (deliver, deliveries.into()),
             open_connections: peers.len().into(),
-            watchdog: Watchdog::new(
-                peers.keys().copied(),
-                place.timeout,
-                nccl::may_use_peer_to_peer(),
-            )
-            .into(),
+            watchdog: watchdog.into(),
             reported: OnceLock::new(),
             ending: OnceLock::new(),
         });
@@ -107,19 +105,19 @@ impl Channel {
         Ok(channel)
     }
 
-    fn leads(&self) -> bool {
-        self.place.seat.rank == 0
+    fn is_main(&self) -> bool {
+        self.config.world.rank == 0
     }
 
     pub fn has_ended(&self) -> bool {
         self.ending.get().is_some()
     }
 
-    /// Returns once the news is on its way, so that even a sudden death is put in the right phase.
-    pub fn enter(&self, phase: Phase) {
-        self.pulse.enter(phase);
+    /// Returns once the heartbeat is sent, so that even a sudden death is put in the right phase.
+    pub fn enter(&self, phase: RankPhase) {
+        self.activity.enter(phase);
         let (receipt, all_written) = mpsc::channel();
-        self.post(Frame::Note(Note::Beat(self.pulse.beat())), Some(receipt));
+        self.post(Frame::Control(ControlMessage::Heartbeat(self.activity.beat())), Some(receipt));
         let _ = all_written.recv();
     }
 
@@ -129,11 +127,11 @@ impl Channel {
         part: Vec<u8>,
         combine: impl FnOnce(&[Arc<Vec<u8>>]) -> Vec<u8>,
     ) -> Result<Arc<Vec<u8>>> {
-        if !self.leads() {
+        if !self.is_main() {
             self.send(Frame::Data(part.into()));
             return Ok(self.receive()?.1);
         }
-        let mut parts = Vec::from_iter((0..self.place.seat.ranks).map(|_| Arc::default()));
+        let mut parts = Vec::from_iter((0..self.config.world.size).map(|_| Arc::default()));
         parts[0] = part.into();
         for _ in 1..parts.len() {
             let (rank, part) = self.receive()?;
@@ -155,36 +153,38 @@ impl Channel {
 
     fn receive(&self) -> Result<(usize, Arc<Vec<u8>>)> {
         if !self.has_ended() {
-            self.pulse.set_waiting(true);
+            self.activity.set_waiting(true);
             let delivery = lock(&self.inbox.1).recv()?;
-            self.pulse.set_waiting(false);
+            self.activity.set_waiting(false);
             if let Some(delivery) = delivery {
                 return Ok(delivery);
             }
             self.reported.get().into_iter().for_each(|(failure, _)| self.end(failure.clone()));
         }
         Err(match &self.ending.wait().0 {
-            Ending::Exit { message, .. } => anyhow!("{message}"),
-            Ending::RestartWithoutPeerToPeer { .. } => anyhow!("the ranks are being restarted"),
+            Termination::Exit { message, .. } => anyhow!("{message}"),
+            Termination::RestartWithoutPeerToPeer { .. } => {
+                anyhow!("the ranks are being restarted")
+            }
         })
     }
 
     /// Ends the process, with the status that rank 0 decides on.
     pub fn leave(&self, status: u8, message: String) -> ! {
         match status {
-            1..128 if self.leads() => {
-                let told = format!("rank 0 failed while {}: {message}", self.pulse.phase());
-                self.end_with(Ending::Exit { status, message: told }, Some(&message));
+            1..128 if self.is_main() => {
+                let told = format!("rank 0 failed while {}: {message}", self.activity.phase());
+                self.end_with(Termination::Exit { status, message: told }, Some(&message));
             }
-            _ if self.leads() => self.end(Ending::Exit { status, message }),
-            // A signal that the loop has met, it has met on all ranks.
+            _ if self.is_main() => self.end(Termination::Exit { status, message }),
+            // The loop stops for a signal on all ranks at once.
             0 | 128.. => {}
-            _ => self.send(Frame::Note(Note::Failed { status, message })),
+            _ => self.send(Frame::Control(ControlMessage::Failed { status, message })),
         }
-        self.pulse.set_waiting(true);
+        self.activity.set_waiting(true);
         loop {
             match self.ending.wait().0 {
-                Ending::Exit { status, .. } if self.open_connections.load(Relaxed) == 0 => {
+                Termination::Exit { status, .. } if self.open_connections.load(Relaxed) == 0 => {
                     std::process::exit(status.into())
                 }
                 _ => thread::sleep(POLL),
@@ -194,44 +194,44 @@ impl Channel {
 
     /// Has every rank start again. Any rank may ask for that.
     pub fn restart_without_peer_to_peer(&self, cause: String) {
-        let ending = Ending::RestartWithoutPeerToPeer { cause };
+        let ending = Termination::RestartWithoutPeerToPeer { cause };
         // First, because rank 0 answers by closing the connection, which would pass for its death.
         self.end(ending.clone());
-        if !self.leads() {
-            self.send(Frame::Note(Note::End(ending)));
+        if !self.is_main() {
+            self.send(Frame::Control(ControlMessage::End(ending)));
         }
     }
 
     /// The reason is printed once on each machine.
-    fn end(&self, ending: Ending) {
-        let speaks = self.leads() || self.place.local.rank == 0;
+    fn end(&self, ending: Termination) {
+        let prints = self.is_main() || self.config.local.rank == 0;
         let reason = match &ending {
-            Ending::Exit { status: 1.., message } if speaks => Some(message.clone()),
+            Termination::Exit { status: 1.., message } if prints => Some(message.clone()),
             _ => None,
         };
         self.end_with(ending, reason.as_deref());
     }
 
-    /// The first ending stands.
-    fn end_with(&self, ending: Ending, printed: Option<&str>) {
+    /// Only the first call counts.
+    fn end_with(&self, ending: Termination, printed: Option<&str>) {
         self.ending.get_or_init(|| {
-            if let (Ending::Exit { status, .. }, Some(printed)) = (&ending, printed) {
+            if let (Termination::Exit { status, .. }, Some(printed)) = (&ending, printed) {
                 (self.announce)(*status, printed);
             }
-            if self.leads() {
-                self.send(Frame::Note(Note::End(ending.clone())));
+            if self.is_main() {
+                self.send(Frame::Control(ControlMessage::End(ending.clone())));
             }
             (ending, Instant::now())
         });
         let _ = self.inbox.0.send(None);
     }
 
-    /// Ends the run for a rank that cannot speak for itself. If that is rank 0, rank 1 does.
+    /// Ends the run for a rank that cannot report its own failure. If that is rank 0, rank 1 prints it.
     fn give_up(&self, cause: String) {
         let message = format!("{cause}. {ADVICE}");
-        let speaks = self.place.seat.rank <= 1 || self.place.local.rank == 0;
-        let ending = Ending::Exit { status: RUN_FAILED, message: message.clone() };
-        self.end_with(ending, speaks.then_some(&message));
+        let prints = self.config.world.rank <= 1 || self.config.local.rank == 0;
+        let ending = Termination::Exit { status: RUN_FAILED, message: message.clone() };
+        self.end_with(ending, prints.then_some(&message));
     }
 
     fn listen(&self, rank: usize, mut stream: TcpStream) {
@@ -239,59 +239,64 @@ impl Channel {
         loop {
             match Frame::read(&mut stream) {
                 Ok(Frame::Data(part)) => drop(self.inbox.0.send(Some((rank, part)))),
-                Ok(Frame::Note(Note::Beat(beat))) => lock(&self.watchdog).hear(rank, beat),
-                Ok(Frame::Note(Note::Failed { status, message })) => {
+                Ok(Frame::Control(ControlMessage::Heartbeat(beat))) => {
+                    lock(&self.watchdog).hear(rank, beat)
+                }
+                Ok(Frame::Control(ControlMessage::Failed { status, message })) => {
                     let verb = if status > 128 { "was signalled" } else { "failed" };
                     let message = format!("rank {rank} {verb} while {}: {message}", phase());
                     self.reported
-                        .get_or_init(|| (Ending::Exit { status, message }, Instant::now()));
+                        .get_or_init(|| (Termination::Exit { status, message }, Instant::now()));
                     let _ = self.inbox.0.send(None);
                 }
-                Ok(Frame::Note(Note::End(ending))) => break self.end(ending),
-                Ok(Frame::Note(Note::Met { .. })) | Err(_) => {
+                Ok(Frame::Control(ControlMessage::End(ending))) => break self.end(ending),
+                Ok(Frame::Control(ControlMessage::Joined { .. })) | Err(_) => {
                     break self.give_up(format!("rank {rank} died while {}", phase()));
                 }
             }
         }
-        // This tells rank 0 that its last word has arrived.
+        // This tells rank 0 that its last message has arrived.
         let _ = stream.shutdown(Shutdown::Both);
         self.open_connections.fetch_sub(1, Relaxed);
     }
 
     fn watch(&self) {
-        let (parent, mut last_tick, mut waited) = (parent_id(), Instant::now(), Duration::ZERO);
+        let parent = parent_id();
+        let mut last_tick = Instant::now();
+        let mut waited = Duration::ZERO;
         while !self.has_ended() {
             thread::sleep(TICK);
             // Time in which this process was itself suspended counts against nobody.
             let time = std::mem::replace(&mut last_tick, Instant::now()).elapsed().min(4 * TICK);
-            let beat = self.pulse.beat();
-            let is_held = beat.waiting || lock(&self.watchdog).has_idled(4 * TICK);
-            waited = if is_held && self.leads() { waited + time } else { Duration::ZERO };
-            if self.leads() {
+            let beat = self.activity.beat();
+            let is_blocked = beat.waiting || lock(&self.watchdog).has_idled(4 * TICK);
+            waited = if is_blocked && self.is_main() { waited + time } else { Duration::ZERO };
+            if self.is_main() {
                 lock(&self.watchdog).hear(0, beat.clone());
             }
-            self.send(Frame::Note(Note::Beat(beat)));
+            self.send(Frame::Control(ControlMessage::Heartbeat(beat)));
             if waited >= BETWEEN_LINES {
                 waited = Duration::ZERO;
                 let awaited = lock(&self.watchdog).awaited();
                 awaited.into_iter().for_each(|ranks| eprintln!("waiting for {ranks}"));
             }
-            if self.place.supervised && parent_id() != parent {
-                self.give_up(format!("the launcher of rank {} died", self.place.seat.rank));
+            if self.config.supervised && parent_id() != parent {
+                self.give_up(format!("the launcher of rank {} died", self.config.world.rank));
             }
-            self.heed_early_signal();
+            self.handle_early_signal();
             self.judge(time);
         }
         self.enforce_ending()
     }
 
-    fn heed_early_signal(&self) {
+    fn handle_early_signal(&self) {
         let signal = self.signal.load(Relaxed);
         if signal > 0 && !self.defers_signals.load(Relaxed) {
-            let (status, message) = (128 + signal as u8, "Stopped, with nothing to save.".into());
-            match self.leads() {
-                true => self.end(Ending::Exit { status, message }),
-                false => self.send(Frame::Note(Note::Failed { status, message })),
+            let status = 128 + signal as u8;
+            let message = "Stopped, with nothing to save.".into();
+            match self.is_main() {
+                true => self.end(Termination::Exit { status, message }),
+                false => self.send(Frame::Control(ControlMessage::Failed { status, message })),
             }
         }
     }
@@ -303,18 +308,18 @@ impl Channel {
         {
             self.end(failure.clone());
         }
-        let finding = lock(&self.watchdog).advance(time);
-        match finding {
-            Some(Finding::Frozen(cause)) => self.give_up(cause),
+        let hang = lock(&self.watchdog).advance(time);
+        match hang {
+            Some(Hang::Frozen(cause)) => self.give_up(cause),
             // Only rank 0 hears everybody.
-            _ if !self.leads() => {}
-            Some(Finding::Stuck(cause)) => {
+            _ if !self.is_main() => {}
+            Some(Hang::Stuck(cause)) => {
                 self.give_up(format!("{cause}. If it was only slow, set a higher ddp_timeout"))
             }
-            Some(Finding::StalledLinks(cause)) if nccl::may_use_peer_to_peer() => {
+            Some(Hang::StalledLinks(cause)) if nccl::may_use_peer_to_peer() => {
                 self.restart_without_peer_to_peer(cause)
             }
-            Some(Finding::StalledLinks(cause)) => {
+            Some(Hang::StalledLinks(cause)) => {
                 self.give_up(format!("{cause}, even without peer-to-peer. {}", nccl::ADVICE))
             }
             None => {}
@@ -324,8 +329,8 @@ impl Channel {
     fn enforce_ending(&self) -> ! {
         let (ending, at) = self.ending.wait();
         let (status, message) = match ending {
-            Ending::Exit { status, message } => (*status, message.clone()),
-            Ending::RestartWithoutPeerToPeer { cause } => {
+            Termination::Exit { status, message } => (*status, message.clone()),
+            Termination::RestartWithoutPeerToPeer { cause } => {
                 while self.open_connections.load(Relaxed) > 0 && at.elapsed() < GRACE {
                     thread::sleep(POLL);
                 }
@@ -339,10 +344,8 @@ impl Channel {
         thread::sleep(grace.saturating_sub(at.elapsed()));
         if let Some(log) = self.log.get().filter(|_| !is_orderly && !self.is_failing.load(Relaxed))
         {
-            let _ = fs::File::options()
-                .append(true)
-                .open(log)
-                .map(|mut log| writeln!(log, "{message}"));
+            let log = fs::File::options().append(true).open(log);
+            let _ = log.map(|mut log| writeln!(log, "{message}"));
         }
         // SAFETY: takes no pointer. `exit` would run handlers that may wait for a stuck GPU.
         unsafe { libc::_exit(status.into()) }

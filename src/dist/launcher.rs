@@ -10,8 +10,8 @@ use std::{env, thread};
 use anyhow::{Context, Result, ensure};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 
-use super::place::{LAUNCHER, Machine, TORCH};
-use super::pulse::MainThread;
+use super::heartbeat::MainThread;
+use super::topology::{LAUNCHER, Machine, TORCH};
 
 const POLL: Duration = Duration::from_millis(20);
 /// Once one rank has failed, the time that the others have to say why and end.
@@ -19,14 +19,14 @@ const GRACE: Duration = Duration::from_secs(4);
 /// Longer than the ranks wait for each other, so it counts only when none here is left to notice.
 const LONGEST_STOP: Duration = Duration::from_secs(45);
 
-struct Rank {
+struct RankProcess {
     number: usize,
     process: Child,
     status: Option<ExitStatus>,
     stopped_for: Duration,
 }
 
-impl Drop for Rank {
+impl Drop for RankProcess {
     fn drop(&mut self) {
         // Neither does anything to a process that has been waited for.
         let _ = self.process.kill();
@@ -42,21 +42,22 @@ pub fn launch(machine: &Machine) -> Result<u8> {
     let Machine { node, processes } = *machine;
     let start = |local: usize| {
         let number = node.rank * processes + local;
-        let values = [number, node.ranks * processes, local, processes].map(|n| n.to_string());
+        let values = [number, node.size * processes, local, processes].map(|n| n.to_string());
         let mut command = this_command()?;
         command.envs(TORCH.into_iter().zip(values)).env(LAUNCHER, &job);
         let process = command.spawn().with_context(|| format!("cannot start rank {number}"))?;
-        Ok(Rank { number, process, status: None, stopped_for: Duration::ZERO })
+        Ok(RankProcess { number, process, status: None, stopped_for: Duration::ZERO })
     };
-    let mut ranks: Vec<Rank> = (0..processes).map(start).collect::<Result<_>>()?;
+    let mut ranks: Vec<RankProcess> = (0..processes).map(start).collect::<Result<_>>()?;
 
-    let (mut since_failure, mut passed_on) = (Duration::ZERO, None);
+    let mut since_failure = Duration::ZERO;
+    let mut passed_on = None;
     while since_failure < GRACE && ranks.iter().any(|rank| rank.status.is_none()) {
         thread::sleep(POLL);
         let received = Some(signal.swap(0, Ordering::Relaxed) as i32).filter(|&number| number > 0);
         passed_on = received.or(passed_on);
         for rank in ranks.iter_mut().filter(|rank| rank.status.is_none()) {
-            rank.attend(received)?;
+            rank.poll(received)?;
         }
         if ranks.iter().any(|rank| rank.status.is_some_and(|status| !status.success())) {
             since_failure += POLL;
@@ -79,8 +80,8 @@ pub fn launch(machine: &Machine) -> Result<u8> {
     }
 }
 
-impl Rank {
-    fn attend(&mut self, signal: Option<i32>) -> Result<()> {
+impl RankProcess {
+    fn poll(&mut self, signal: Option<i32>) -> Result<()> {
         let id = self.process.id();
         if let Some(signal) = signal {
             // SAFETY: takes no pointer, and the id is that of a child that has not been waited for.

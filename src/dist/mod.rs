@@ -1,27 +1,27 @@
 //! Several processes that train one model.
 //!
-//! `place` says what a process is, and `launcher` starts a machine's ranks. They find and admit each
-//! other in `rendezvous`, and keep a control `channel` to rank 0, over which each one's `pulse`
-//! reaches the `watchdog`. The rest of the program sees only a [`Group`].
+//! `topology` says which rank a process is, and `launcher` starts a machine's ranks. They connect in
+//! `rendezvous` and keep a control `channel` to rank 0, over which each one's `heartbeat` reaches the
+//! `watchdog`. The rest of the program sees only a [`ProcessGroup`].
 
-mod admission;
 mod channel;
+mod collectives;
 mod group;
+mod handshake;
+mod heartbeat;
 mod launcher;
-mod links;
 mod nccl;
-mod place;
-mod pulse;
 mod rendezvous;
+mod topology;
 mod watchdog;
 mod wire;
 
 pub use channel::Announce;
-pub use group::{Group, Meter};
+pub use group::{ProcessGroup, RankProgress};
+pub use heartbeat::{Heartbeat, RankPhase};
 pub use launcher::launch;
-pub use place::{Machine, Place, Role, Seat, Share};
-pub use pulse::{Beat, Phase};
-pub use watchdog::{Finding, Watchdog};
+pub use topology::{Machine, MachineShare, ProcessRole, RankConfig, World};
+pub use watchdog::{Hang, Watchdog};
 
 /// `rank 3`, or `ranks 1, 3`, with a long list cut short.
 pub fn name_ranks(ranks: &[usize]) -> String {

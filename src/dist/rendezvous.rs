@@ -16,19 +16,19 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempPath};
 
-use super::admission::{Caller, Key, introduce};
-use super::wire::{Frame, Note};
-use super::{Place, name_ranks};
+use super::handshake::{PendingPeer, SecretKey, introduce};
+use super::wire::{ControlMessage, Frame};
+use super::{RankConfig, name_ranks};
 
 const SECRET: &str = "TRAINER_SECRET";
 const DEFAULT_MASTER_PORT: u16 = 29500;
 const POLL: Duration = Duration::from_millis(10);
 const BETWEEN_LINES: Duration = Duration::from_secs(10);
 /// One machine's ranks start together. Several machines may be started by hand.
-const PATIENCE_ON_ONE_MACHINE: Duration = Duration::from_secs(50);
-const PATIENCE_ACROSS_MACHINES: Duration = Duration::from_secs(600);
+const TIMEOUT_ON_ONE_MACHINE: Duration = Duration::from_secs(50);
+const TIMEOUT_ACROSS_MACHINES: Duration = Duration::from_secs(600);
 /// Past this many unproved connections the oldest is dropped. A rank would call again.
-const MOST_CALLERS: usize = 256;
+const MOST_PENDING: usize = 256;
 
 #[derive(Serialize, Deserialize)]
 struct Ticket {
@@ -37,38 +37,38 @@ struct Ticket {
     secret: String,
 }
 
-enum Source {
+enum TicketSource {
     Stated(Ticket),
     File(PathBuf),
 }
 
 pub struct Rendezvous<'a> {
-    place: &'a Place,
-    source: Source,
+    config: &'a RankConfig,
+    source: TicketSource,
     began: Instant,
     last_line: Instant,
 }
 
 impl<'a> Rendezvous<'a> {
-    pub fn new(place: &'a Place, output_dir: &Path) -> Result<Self> {
+    pub fn new(config: &'a RankConfig, output_dir: &Path) -> Result<Self> {
         let secret = env::var(SECRET).ok().filter(|secret| !secret.trim().is_empty());
-        let source = if place.is_on_one_machine() {
-            let name = blake3::hash(format!("{} {}", user(), place.job).as_bytes()).to_hex();
-            Source::File(env::temp_dir().join(format!("trainer-ticket-{}", &name[..16])))
+        let source = if config.is_on_one_machine() {
+            let name = blake3::hash(format!("{} {}", user(), config.job).as_bytes()).to_hex();
+            TicketSource::File(env::temp_dir().join(format!("trainer-ticket-{}", &name[..16])))
         } else if let Some(secret) = secret {
-            let host = place.master_addr.clone();
+            let host = config.master_addr.clone();
             let host = host.context("master_addr is missing: give the address of machine 0")?;
-            let port = place.master_port.unwrap_or(DEFAULT_MASTER_PORT) + 1;
-            Source::Stated(Ticket { host, port, secret })
+            let port = config.master_port.unwrap_or(DEFAULT_MASTER_PORT) + 1;
+            TicketSource::Stated(Ticket { host, port, secret })
         } else {
-            Source::File(output_dir.join(".trainer-ticket"))
+            TicketSource::File(output_dir.join(".trainer-ticket"))
         };
-        Ok(Self { place, source, began: Instant::now(), last_line: Instant::now() })
+        Ok(Self { config, source, began: Instant::now(), last_line: Instant::now() })
     }
 
     /// Returns once all ranks are there: rank 0 with a connection to each, and each with one to it.
-    pub fn meet(mut self) -> Result<BTreeMap<usize, TcpStream>> {
-        if self.place.seat.rank > 0 {
+    pub fn connect(mut self) -> Result<BTreeMap<usize, TcpStream>> {
+        if self.config.world.rank > 0 {
             return Ok([(0, self.call()?)].into());
         }
         let mut admitted = BTreeMap::new();
@@ -76,7 +76,8 @@ impl<'a> Rendezvous<'a> {
         let refusal = outcome.as_ref().err().map(|error| format!("{error:#}"));
         for stream in admitted.values_mut() {
             // The channel will notice a rank that has gone.
-            let _ = Frame::Note(Note::Met { refusal: refusal.clone() }).write(stream);
+            let _ =
+                Frame::Control(ControlMessage::Joined { refusal: refusal.clone() }).write(stream);
         }
         outcome.map(|()| admitted)
     }
@@ -84,29 +85,30 @@ impl<'a> Rendezvous<'a> {
     fn receive(&mut self, admitted: &mut BTreeMap<usize, TcpStream>) -> Result<()> {
         let (listener, key, _ticket_file) = self.listen()?;
         listener.set_nonblocking(true)?;
-        let (ranks, mut callers) = (self.place.seat.ranks, VecDeque::new());
+        let ranks = self.config.world.size;
+        let mut pending = VecDeque::new();
         while admitted.len() + 1 < ranks {
-            let arrivals = listener.incoming().map_while(Result::ok).take(MOST_CALLERS);
-            callers.extend(arrivals.filter_map(|stream| Caller::challenge(stream).ok()));
-            callers.drain(..callers.len().saturating_sub(MOST_CALLERS));
-            for mut caller in std::mem::take(&mut callers) {
-                match caller.examine(key) {
-                    Ok(Some(seat)) => {
-                        let is_new = admitted.insert(seat.rank, caller.stream).is_none();
+            let arrivals = listener.incoming().map_while(Result::ok).take(MOST_PENDING);
+            pending.extend(arrivals.filter_map(|stream| PendingPeer::challenge(stream).ok()));
+            pending.drain(..pending.len().saturating_sub(MOST_PENDING));
+            for mut peer in std::mem::take(&mut pending) {
+                match peer.examine(key) {
+                    Ok(Some(world)) => {
+                        let is_new = admitted.insert(world.rank, peer.stream).is_none();
                         ensure!(
-                            seat.ranks == ranks,
+                            world.size == ranks,
                             "rank {} counts {} ranks and rank 0 counts {ranks}; give every machine \
                              the same nproc and nnodes",
-                            seat.rank,
-                            seat.ranks
+                            world.rank,
+                            world.size
                         );
                         ensure!(
                             is_new,
                             "two processes are rank {}; give each machine its own node_rank",
-                            seat.rank
+                            world.rank
                         );
                     }
-                    Ok(None) => callers.push_back(caller),
+                    Ok(None) => pending.push_back(peer),
                     Err(_) => {}
                 }
             }
@@ -119,43 +121,43 @@ impl<'a> Rendezvous<'a> {
         Ok(())
     }
 
-    fn listen(&self) -> Result<(TcpListener, Key, Option<TempPath>)> {
-        let host = match &self.place.master_addr {
-            _ if self.place.is_on_one_machine() => Ipv4Addr::LOCALHOST.to_string(),
+    fn listen(&self) -> Result<(TcpListener, SecretKey, Option<TempPath>)> {
+        let host = match &self.config.master_addr {
+            _ if self.config.is_on_one_machine() => Ipv4Addr::LOCALHOST.to_string(),
             Some(stated) => stated.clone(),
             None => host_name(),
         };
         let address = listening_address(&host);
         let path = match &self.source {
-            Source::File(path) => path,
-            Source::Stated(Ticket { port, secret, .. }) => {
+            TicketSource::File(path) => path,
+            TicketSource::Stated(Ticket { port, secret, .. }) => {
                 let listener = TcpListener::bind((address, *port)).with_context(|| {
                     format!("cannot listen on port {port}; choose another master_port")
                 })?;
-                return Ok((listener, Key::new(secret), None));
+                return Ok((listener, SecretKey::new(secret), None));
             }
         };
         // The ticket tells the port, so any will do if the usual one is taken.
-        let usual = self.place.master_port.map_or(0, |port| port + 1);
+        let usual = self.config.master_port.map_or(0, |port| port + 1);
         let listener = TcpListener::bind(&[usual, 0].map(|port| (address, port).into())[..])
             .with_context(|| format!("cannot listen on {address}"))?;
         let secret = blake3::Hash::from_bytes(rand::random()).to_string();
         let ticket = Ticket { host, port: listener.local_addr()?.port(), secret };
         let file =
             ticket.write(path).with_context(|| format!("cannot write {}", path.display()))?;
-        Ok((listener, Key::new(&ticket.secret), Some(file)))
+        Ok((listener, SecretKey::new(&ticket.secret), Some(file)))
     }
 
     fn call(&mut self) -> Result<TcpStream> {
         let mut stream = loop {
             let attempt = match &self.source {
-                Source::Stated(ticket) => match ticket.present(self.place) {
+                TicketSource::Stated(ticket) => match ticket.present(self.config) {
                     Ok(None) => bail!("rank 0 has another {SECRET}; give every machine the same"),
                     other => other,
                 },
                 // The file may be an earlier run's, and about to be replaced.
-                Source::File(path) => {
-                    Ticket::read(path, self.place).and_then(|ticket| ticket.present(self.place))
+                TicketSource::File(path) => {
+                    Ticket::read(path, self.config).and_then(|ticket| ticket.present(self.config))
                 }
             };
             match attempt.and_then(|stream| stream.context("it has another secret")) {
@@ -164,26 +166,28 @@ impl<'a> Rendezvous<'a> {
             }
             thread::sleep(4 * POLL);
         };
-        stream.set_read_timeout(Some(self.patience() + Duration::from_secs(5)))?;
+        stream.set_read_timeout(Some(self.timeout() + Duration::from_secs(5)))?;
         match Frame::read(&mut stream) {
-            Ok(Frame::Note(Note::Met { refusal: None })) => stream.set_read_timeout(None)?,
-            Ok(Frame::Note(Note::Met { refusal: Some(why) })) => bail!(why),
+            Ok(Frame::Control(ControlMessage::Joined { refusal: None })) => {
+                stream.set_read_timeout(None)?
+            }
+            Ok(Frame::Control(ControlMessage::Joined { refusal: Some(why) })) => bail!(why),
             _ => bail!("rank 0 ended or froze while the ranks were joining"),
         }
         Ok(stream)
     }
 
-    fn patience(&self) -> Duration {
-        self.place.timeout.unwrap_or(match self.place.is_on_one_machine() {
-            true => PATIENCE_ON_ONE_MACHINE,
-            false => PATIENCE_ACROSS_MACHINES,
+    fn timeout(&self) -> Duration {
+        self.config.timeout.unwrap_or(match self.config.is_on_one_machine() {
+            true => TIMEOUT_ON_ONE_MACHINE,
+            false => TIMEOUT_ACROSS_MACHINES,
         })
     }
 
     fn wait(&mut self, awaited: &str) -> Result<()> {
-        let patience = self.patience();
-        ensure!(self.began.elapsed() < patience, "waited {} s for {awaited}", patience.as_secs());
-        if self.place.local.rank == 0 && self.last_line.elapsed() >= BETWEEN_LINES {
+        let timeout = self.timeout();
+        ensure!(self.began.elapsed() < timeout, "waited {} s for {awaited}", timeout.as_secs());
+        if self.config.local.rank == 0 && self.last_line.elapsed() >= BETWEEN_LINES {
             self.last_line = Instant::now();
             eprintln!("waiting for {awaited}");
         }
@@ -203,21 +207,21 @@ impl Ticket {
         Ok(TempPath::try_from_path(path)?)
     }
 
-    fn read(path: &Path, place: &Place) -> Result<Self> {
-        let cure = match place.is_on_one_machine() {
+    fn read(path: &Path, config: &RankConfig) -> Result<Self> {
+        let hint = match config.is_on_one_machine() {
             true => String::new(),
             false => format!("; machines that do not share output_dir need the same {SECRET}"),
         };
         let shown = path.display();
-        let file = File::open(path).map_err(|_| anyhow!("it has not written {shown}{cure}"))?;
+        let file = File::open(path).map_err(|_| anyhow!("it has not written {shown}{hint}"))?;
         let metadata = file.metadata()?;
         let is_private = metadata.uid() == user() && metadata.mode() & 0o077 == 0;
-        ensure!(is_private, "{shown} is not private to this user{cure}");
+        ensure!(is_private, "{shown} is not private to this user{hint}");
         serde_json::from_reader(BufReader::new(file)).map_err(|_| anyhow!("{shown} is damaged"))
     }
 
     /// `None` if whoever listens there has another secret.
-    fn present(&self, place: &Place) -> Result<Option<TcpStream>> {
+    fn present(&self, config: &RankConfig) -> Result<Option<TcpStream>> {
         const CONNECTING: Duration = Duration::from_secs(5);
         let attempt = || {
             let mut connected = Err(anyhow!("it has no address"));
@@ -226,7 +230,7 @@ impl Ticket {
                     connected.or_else(|_| Ok(TcpStream::connect_timeout(&address, CONNECTING)?));
             }
             let mut stream = connected?;
-            let is_admitted = introduce(&mut stream, Key::new(&self.secret), place.seat)?;
+            let is_admitted = introduce(&mut stream, SecretKey::new(&self.secret), config.world)?;
             anyhow::Ok(is_admitted.then_some(stream))
         };
         attempt().with_context(|| format!("{}, port {}", self.host, self.port))

@@ -6,33 +6,33 @@ use std::sync::Arc;
 use bytemuck::{cast_slice, pod_collect_to_vec};
 use serde::{Deserialize, Serialize};
 
-use super::Beat;
+use super::Heartbeat;
 
 #[derive(Clone)]
 pub enum Frame {
     /// One rank's part of an exchange, or its result.
     Data(Arc<Vec<u8>>),
-    Note(Note),
+    Control(ControlMessage),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Note {
+pub enum ControlMessage {
     /// From rank 0: all ranks have joined, or they never will.
-    Met {
+    Joined {
         refusal: Option<String>,
     },
-    Beat(Beat),
+    Heartbeat(Heartbeat),
     /// To rank 0: the sender cannot go on.
     Failed {
         status: u8,
         message: String,
     },
     /// From rank 0, or to it from a rank whose links failed.
-    End(Ending),
+    End(Termination),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Ending {
+pub enum Termination {
     Exit { status: u8, message: String },
     RestartWithoutPeerToPeer { cause: String },
 }
@@ -41,7 +41,7 @@ impl Frame {
     pub fn write(&self, stream: &mut impl Write) -> io::Result<()> {
         let (kind, bytes) = match self {
             Self::Data(bytes) => (0, &bytes[..]),
-            Self::Note(note) => (1, &serde_json::to_vec(note)?[..]),
+            Self::Control(note) => (1, &serde_json::to_vec(note)?[..]),
         };
         let length = u32::try_from(bytes.len()).map_err(io::Error::other)?;
         stream.write_all(&[&[kind], &length.to_le_bytes()[..], bytes].concat())
@@ -55,7 +55,7 @@ impl Frame {
         stream.read_exact(&mut bytes)?;
         match kind {
             0 => Ok(Self::Data(Arc::new(bytes))),
-            1 => Ok(Self::Note(serde_json::from_slice(&bytes)?)),
+            1 => Ok(Self::Control(serde_json::from_slice(&bytes)?)),
             _ => Err(ErrorKind::InvalidData.into()),
         }
     }

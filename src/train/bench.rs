@@ -6,14 +6,19 @@ use anyhow::{Result, ensure};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::engine::{Engine, Job, MemoryPlan};
-use super::optimizer::{Update, clip_factor};
-use super::work::{Item, Work, dropout_key};
-use crate::args::{Objective, Plan};
-use crate::backend::{DType, Device, Timed};
-use crate::data::Example;
-use crate::dist::{Group, Seat};
-use crate::model::{Architecture, Sequence, Spec};
+use super::batch::Sample;
+use super::engine::{MemoryPlan, Workload};
+use super::run::replica::Replica;
+use super::run::state::RunState;
+use super::run::step::TrainStep;
+use super::scaler::Scaler;
+use super::schedule::Steps;
+use crate::args::{LossScale, Plan};
+use crate::backend::{Device, PeakRates, Timed};
+use crate::dist::{ProcessGroup, World};
+use crate::model::{Architecture, Spec};
+use crate::objective::ExampleKind;
+use crate::report::Reporter;
 
 /// Keeps fp16 gradients clear of underflow, which would make them cheaper than real ones.
 const FP16_LOSS_SCALE: f64 = 256.0;
@@ -25,83 +30,71 @@ pub struct Measurement {
     pub seconds_to_first_step: f64,
     /// From one more step, slowest first: a GPU's kernels, or the CPU's operations.
     pub profile: Vec<Timed>,
+    pub limits: PeakRates,
 }
 
 /// A step of the plan's batch, with every sequence at its full length.
-pub fn job(plan: &Plan, architecture: Architecture, spec: Spec) -> Result<Job> {
+pub fn job(plan: &Plan, architecture: Architecture, spec: Spec) -> Result<Workload> {
     ensure!(
-        !matches!(plan.objective, Objective::Dpo { .. }),
-        "bench times task_type sft and pretrain only"
+        plan.task.examples != ExampleKind::Pair,
+        "bench cannot time task_type {}",
+        plan.task.name()
     );
     let length = plan.data.max_seq_length;
-    Ok(Job {
+    Ok(Workload {
         architecture,
         spec,
-        objective: plan.objective,
+        objective: plan.objective(),
         longest_sequence: length,
         longest_example: length,
         generated_tokens: None,
         step_tokens: length.saturating_mul(plan.run.global_batch(1)),
-        seat: Seat::ALONE,
+        world: World::SINGLE,
     })
 }
 
 /// Times `steps` steps, after warming up. `began` is when the command started.
 pub fn measure(
-    device: &mut Device,
-    plan: &Plan,
-    job: &Job,
+    device: Device,
+    mut plan: Plan,
+    job: &Workload,
     memory: MemoryPlan,
     steps: u64,
     began: Instant,
 ) -> Result<Measurement> {
-    let mut engine = Engine::allocate(device, job, memory)?;
-    engine.model.randomize(device, plan.run.seed)?;
-    let work = random_work(&engine, plan, job);
-    let loss_scale = if job.spec.compute == DType::F16 { FP16_LOSS_SCALE } else { 1.0 };
-    let (flops, mut number) = (engine.flops(&work), 0);
-    let group = Group::alone();
-    let mut step = |device: &mut Device| {
-        let launched = engine.launch(device, &work, loss_scale)?;
-        let norm = engine.finish(device, &group, launched)?.scaled_norm / loss_scale;
-        number += 1;
-        ensure!(norm.is_finite(), "the gradient of step {number} is not finite");
-        let gradient_scale = clip_factor(norm, plan.optimizer.max_grad_norm) / loss_scale;
-        let update = Update { number, learning_rate: plan.schedule.learning_rate, gradient_scale };
-        engine.update(device, &group, &plan.optimizer, update)
-    };
-
-    step(device)?;
-    device.synchronize()?;
-    let seconds_to_first_step = began.elapsed().as_secs_f64();
-    if device.has_graphs() {
-        // The second step is the one that records them.
-        step(device)?;
-        device.synchronize()?;
-    }
-    let started = Instant::now();
-    (0..steps).try_for_each(|_| step(device))?;
-    device.synchronize()?;
-    let seconds = started.elapsed().as_secs_f64();
-    device.start_timing()?;
-    step(device)?;
-    Ok(Measurement {
-        tokens: work.tokens * steps,
-        flops: flops * steps as f64,
-        seconds,
-        seconds_to_first_step,
-        profile: device.stop_timing()?.slowest_first(),
-    })
-}
-
-fn random_work(engine: &Engine, plan: &Plan, job: &Job) -> Work {
+    // A replay would be timed as part of its step.
+    plan.run.divergence_guard = false;
+    let scaler = Scaler::new(&LossScale { initial: FP16_LOSS_SCALE, ..plan.loss_scale });
+    let state = RunState { memory, scaler, ..RunState::default() };
+    let group = ProcessGroup::single();
+    let mut reporter = Reporter::silent(&plan);
+    let mut replica = Replica::allocate(&plan, None, job, &group, &mut reporter, device, state)?;
+    replica.load_base()?;
     let mut random = ChaCha8Rng::seed_from_u64(plan.run.seed);
     let vocabulary = job.architecture.vocabulary as u32;
     let ids: Vec<u32> = (0..job.step_tokens).map(|_| random.random_range(0..vocabulary)).collect();
-    let item = |ids| Item {
-        example: Example::Single(Sequence { ids, labels: bytemuck::cast_slice(ids) }),
-        reference: [0.0; 2],
+    let samples = Vec::from_iter(ids.chunks(job.longest_sequence).map(Sample::text));
+
+    // On a GPU the second step records the graphs.
+    let warm_up = 1 + u64::from(replica.device.has_graphs());
+    let mut step = TrainStep::new(Steps { per_epoch: 1, total: warm_up + steps + 1 }, None, None);
+    let mut run = |replica: &mut Replica, steps| {
+        let started = Instant::now();
+        for _ in 0..steps {
+            let finite = step.run(replica, |_| samples.clone())? && !replica.state.switched_to_bf16;
+            ensure!(finite, "the gradient of step {} is not finite", replica.state.step);
+        }
+        replica.device.synchronize().map(|()| started.elapsed().as_secs_f64())
     };
-    let items: Vec<_> = ids.chunks(job.longest_sequence).map(item).collect();
-    engine.pack(&items, Some(dropout_key(plan.run.seed, 0)))
+    run(&mut replica, 1)?;
+    let seconds_to_first_step = began.elapsed().as_secs_f64();
+    let flops = replica.state.useful_flops * steps as f64;
+    run(&mut replica, warm_up - 1)?;
+    let seconds = run(&mut replica, steps)?;
+    replica.device.start_timing()?;
+    run(&mut replica, 1)?;
+    let profile = replica.device.stop_timing()?.slowest_first();
+    let limits = replica.device.limits(job.spec.compute);
+    let tokens = ids.len() as u64 * steps;
+    Ok(Measurement { tokens, flops, seconds, seconds_to_first_step, profile, limits })
 }

@@ -7,22 +7,15 @@ use crate::backend::{DType, Device, Matrix};
 /// Reads contiguous views back a piece at a time.
 pub fn hash_views(device: &mut Device, views: &[Matrix]) -> Result<blake3::Hash> {
     const PIECE_BYTES: usize = 4 << 20;
-    let (mut hasher, mut piece) = (blake3::Hasher::new(), vec![0u8; PIECE_BYTES]);
+    let mut hasher = blake3::Hasher::new();
+    let mut piece = vec![0u8; PIECE_BYTES];
     for view in views {
         let range = view.byte_range();
         for offset in range.clone().step_by(PIECE_BYTES) {
             let cols = PIECE_BYTES.min(range.end - offset);
-            let bytes = Matrix {
-                buffer: view.buffer,
-                offset,
-                rows: 1,
-                cols,
-                stride: cols,
-                dtype: DType::U8,
-            };
-            device
-                .download_into(bytes, &mut piece[..cols])
-                .context("cannot read the device's memory")?;
+            let bytes = Matrix { offset, rows: 1, cols, stride: cols, dtype: DType::U8, ..*view };
+            let read = device.download_into(bytes, &mut piece[..cols]);
+            read.context("cannot read the device's memory")?;
             hasher.update(&piece[..cols]);
         }
     }

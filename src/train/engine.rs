@@ -1,40 +1,44 @@
 //! A model with all the memory to train it: turns packed examples into losses and gradients.
 
+use std::sync::Arc;
+use std::time::Instant;
+
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::objective::Score;
+use super::batch::{MicroBatch, Sample, StepBatch};
+use super::checksum::hash_views;
 use super::optimizer::{Moments, Update};
 use super::shards::Shards;
-use super::work::{Item, MicroBatch, Work};
-use crate::args::{self, Objective};
+use crate::args;
 use crate::backend::{DType, Device, Extents, Matrix, Op, Purpose};
-use crate::dist::{Group, Seat};
+use crate::dist::{ProcessGroup, World};
 use crate::model::decoder::{self, Capacity, Decoder, FlopCounter, LossWeights, Passes};
 use crate::model::generation::Generator;
 use crate::model::{Architecture, Model, Spec, Trained};
+use crate::objective::{Objective, Score, StepScale, Summary};
 
 /// The most rows of losses that wait on the device; a step with more reads them in several trips.
 const MOST_WAITING_ROWS: usize = 1 << 20;
 
 /// What is to be run, and how large it gets.
 #[derive(Clone, Debug)]
-pub struct Job {
+pub struct Workload {
     pub architecture: Architecture,
     pub spec: Spec,
-    pub objective: Objective,
+    pub objective: Arc<dyn Objective>,
     pub longest_sequence: usize,
     pub longest_example: usize,
     /// The most tokens that one rank gets in a step.
     pub step_tokens: usize,
     /// The longest prompt with its answer, if the job generates any.
     pub generated_tokens: Option<usize>,
-    pub seat: Seat,
+    pub world: World,
 }
 
-impl Job {
+impl Workload {
     /// What an fp16 job becomes when it overflows.
-    pub fn widened(&self) -> Self {
+    pub fn in_bf16(&self) -> Self {
         Self { spec: Spec { compute: DType::Bf16, ..self.spec.clone() }, ..self.clone() }
     }
 }
@@ -55,25 +59,23 @@ pub struct MemoryPlan {
     pub expanded_layers: usize,
 }
 
-pub struct Engine {
+pub struct TrainingEngine {
     pub model: Model,
     /// `None` when the job only scores.
     pub moments: Option<Moments>,
     pub extents: Extents,
     pub generator: Option<Generator>,
     decoder: Decoder,
-    objective: Objective,
-    seat: Seat,
-    dropout_rate: f32,
-    micro_batch_tokens: usize,
+    job: Workload,
+    memory: MemoryPlan,
     flops: FlopCounter,
     /// Row 0 takes the gradients' sum of squares and the rest the losses, so one read brings both.
     results: Matrix,
 }
 
-/// Work that the device has been given and may still be doing.
+/// Passes that the device has been given and may still be running.
 #[must_use]
-pub struct Launched<'a> {
+pub struct PendingPass<'a> {
     scores: Vec<Score>,
     /// The micro-batches whose losses wait in `results`, and the rows that are taken there.
     waiting: Vec<&'a MicroBatch>,
@@ -81,41 +83,54 @@ pub struct Launched<'a> {
     /// Of this rank's own gradients.
     sum_of_squares: f32,
     flops: f64,
+    loss_scale: f64,
+    started: Instant,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Gradients {
-    pub scores: Vec<Score>,
-    /// Before clipping, and still multiplied by the loss scale.
-    pub scaled_norm: f64,
+/// Describes the gradients that are on the device, summed over all ranks.
+pub struct StepGradients {
+    pub summary: Summary,
+    /// Before clipping, with the loss scale taken out.
+    pub norm: f64,
+    pub loss_scale: f64,
     /// The useful arithmetic of all ranks.
     pub flops: f64,
-    /// For each rank, the bits of its own loss and squared norm, which tell whose replay differs.
-    pub signatures: Vec<[u64; 2]>,
+    pub seconds: f64,
+    /// Of this rank's loss and squared norm, and of its gradients, before the sum. They tell whose
+    /// replay differs.
+    pub local_bits: [u64; 2],
+    pub local_hash: Option<blake3::Hash>,
 }
 
-impl Engine {
+impl StepGradients {
+    pub fn is_finite(&self) -> bool {
+        self.summary.loss.is_finite() && self.norm.is_finite()
+    }
+}
+
+impl TrainingEngine {
     /// Takes all the memory that the job will ever need. The model is still to be loaded.
-    pub fn allocate(device: &mut Device, job: &Job, memory: MemoryPlan) -> Result<Self> {
+    pub fn allocate(device: &mut Device, job: &Workload, memory: MemoryPlan) -> Result<Self> {
         Self::allocate_around(device, job, memory, None, None)
     }
 
     /// Frees all but the gradients and the moments, which keep their contents, and takes the rest
     /// again for bf16. The model is still to be loaded.
-    pub fn widen(&mut self, device: &mut Device, job: &Job, memory: MemoryPlan) -> Result<()> {
-        let (gradients, moments) = (self.model.trainable.gradients, self.moments);
+    pub fn switch_to_bf16(&mut self, device: &mut Device) -> Result<()> {
+        let Self { memory, moments, .. } = *self;
+        let gradients = self.model.trainable.gradients;
         let kept = moments.iter().flat_map(|it| [it.first, it.second]).chain(gradients);
         let kept: Vec<_> = kept.map(|vector| vector.buffer).collect();
         let all = device.memory().into_keys().flat_map(|purpose| device.buffers(purpose));
         let others: Vec<_> = all.filter(|it| !kept.contains(&it.buffer)).collect();
         others.into_iter().try_for_each(|buffer| device.free(buffer))?;
-        *self = Self::allocate_around(device, &job.widened(), memory, gradients, moments)?;
+        *self = Self::allocate_around(device, &self.job.in_bf16(), memory, gradients, moments)?;
         Ok(())
     }
 
     fn allocate_around(
         device: &mut Device,
-        job: &Job,
+        job: &Workload,
         memory: MemoryPlan,
         gradients: Option<Matrix>,
         moments: Option<Moments>,
@@ -126,7 +141,7 @@ impl Engine {
         let training = job.spec.gradients;
         // An adapter's moments are too small to be worth a second collective in each step.
         let sharded = job.spec.trained == Trained::Everything;
-        let shards = Shards::new(model.trainable.values.cols, job.seat, sharded);
+        let shards = Shards::new(model.trainable.values.cols, job.world, sharded);
         let moments = (moments.map(Ok))
             .or_else(|| training.then(|| Moments::allocate(device, shards, memory.paged)));
         let passes = match training {
@@ -142,11 +157,6 @@ impl Engine {
         let waiting_rows = job.step_tokens.min(MOST_WAITING_ROWS).max(tokens);
         let results = device.allocate(Purpose::Activations, 1 + waiting_rows, 2, DType::F32)?;
         device.run(Op::Zero(results))?;
-        // As in TRL: noise in the policy but not in its reference would pass for a preference.
-        let dropout_rate = match (job.objective, model.spec.lora()) {
-            (Objective::Sft | Objective::Pretrain, Some(lora)) => lora.dropout as f32,
-            _ => 0.0,
-        };
         let generator = job.generated_tokens.map(|most| Generator::allocate(device, &model, most));
         let generator = generator.transpose()?;
         let largest = generator.as_ref().map_or(capacity, |it| capacity.covering(it.capacity()));
@@ -157,10 +167,8 @@ impl Engine {
             extents,
             generator,
             decoder,
-            objective: job.objective,
-            seat: job.seat,
-            dropout_rate,
-            micro_batch_tokens: memory.micro_batch_tokens,
+            job: job.clone(),
+            memory,
             flops: FlopCounter::new(&model),
             results,
             model,
@@ -168,111 +176,113 @@ impl Engine {
     }
 
     /// Without a key, there is no dropout.
-    pub fn pack(&self, items: &[Item<'_>], dropout_key: Option<u64>) -> Work {
-        Work::pack(&self.model.architecture, items, self.micro_batch_tokens, self.seat, dropout_key)
-    }
-
-    /// The useful arithmetic of training on this rank's share of `work`.
-    pub fn flops(&self, work: &Work) -> f64 {
-        work.micro_batches.iter().map(|micro| self.flops.count(&micro.batch)).sum()
+    pub fn pack(&self, samples: &[Sample<'_>], dropout_key: Option<u64>) -> StepBatch {
+        StepBatch::pack(
+            &self.model.architecture,
+            samples,
+            self.memory.micro_batch_tokens,
+            self.job.world,
+            dropout_key,
+        )
     }
 
     /// The forward pass alone.
     pub fn score(
         &mut self,
         device: &mut Device,
-        group: &Group,
-        items: &[Item<'_>],
+        group: &ProcessGroup,
+        samples: &[Sample<'_>],
     ) -> Result<Vec<Score>> {
-        let work = self.pack(items, None);
-        let mut launched = Launched::new(&work);
-        for micro in &work.micro_batches {
-            let losses = self.forward(device, &mut launched, micro)?;
+        let batch = self.pack(samples, None);
+        let mut pending = PendingPass::new(&batch, 1.0);
+        for micro in &batch.micro_batches {
+            let losses = self.forward(device, &mut pending, micro)?;
             self.decoder.score(device, &self.model, losses)?;
         }
-        self.collect(device, &mut launched)?;
-        pool(group, &mut launched.scores, &[])?;
-        Ok(launched.scores)
+        self.collect(device, &mut pending)?;
+        all_reduce_scores(group, &mut pending.scores, 0.0)?;
+        Ok(pending.scores)
     }
 
-    /// Starts to compute the gradients of `loss_scale` times the loss of `work`.
-    pub fn launch<'a>(
+    /// Starts to compute the gradients of `loss_scale` times the loss of `batch`.
+    pub fn forward_backward<'a>(
         &mut self,
         device: &mut Device,
-        work: &'a Work,
+        batch: &'a StepBatch,
         loss_scale: f64,
-    ) -> Result<Launched<'a>> {
+    ) -> Result<PendingPass<'a>> {
+        let mut pending = PendingPass::new(batch, loss_scale);
         let gradients = self.gradients()?;
         device.run(Op::Zero(gradients))?;
-        let total =
-            |count: fn(&Score) -> usize| work.blank_scores.iter().map(count).sum::<usize>() as f64;
-        let per_target = loss_scale / total(|score| score.targets);
-        let per_scored_row = loss_scale / total(|score| score.scored_rows);
-        let per_example = loss_scale / total(|_| 1);
-        let mut launched = Launched::new(work);
-        for micro in &work.micro_batches {
-            let losses = self.forward(device, &mut launched, micro)?;
-            let (rows, z) = if let Objective::Dpo { beta, .. } = self.objective {
-                // A pair's weights depend on its loss, so that has to come back first.
-                self.decoder.score(device, &self.model, losses)?;
-                self.collect(device, &mut launched)?;
-                let weights = micro.owners.iter().zip(micro.batch.scored_ranges()).flat_map(
-                    |(&(owner, side), rows)| {
-                        let slope = launched.scores[owner].preference_slopes(beta)[side];
-                        std::iter::repeat_n((slope * per_example) as f32, rows.len())
-                    },
-                );
-                (weights.collect(), 0.0)
+        let scale = StepScale::new(loss_scale, &batch.blank_scores);
+        for micro in &batch.micro_batches {
+            let losses = self.forward(device, &mut pending, micro)?;
+            let mut z = 0.0;
+            if self.job.objective.is_cross_entropy() {
+                z = self.model.architecture.z_loss_weight * scale.per_scored_row as f32;
             } else {
-                let z = self.model.architecture.z_loss_weight * per_scored_row as f32;
-                (vec![per_target as f32; micro.batch.scored()], z)
-            };
+                // The weights depend on the scores, so those have to come back first.
+                self.decoder.score(device, &self.model, losses)?;
+                self.collect(device, &mut pending)?;
+            }
+            let mut rows = Vec::new();
+            for (&(owner, side), range) in micro.owners.iter().zip(micro.batch.scored_ranges()) {
+                let weight = self.job.objective.weights(&pending.scores[owner], scale)[side];
+                rows.resize(range.end, weight as f32);
+            }
             self.decoder.backward(device, &self.model, LossWeights { rows: &rows, z }, losses)?;
+            pending.flops += self.flops.count(&micro.batch);
         }
         self.model.trainable.finish_gradients(device)?;
         device.run(Op::SumSquares { x: gradients, sum: self.results.reshape(1, 1) })?;
-        Ok(Launched { flops: self.flops(work), ..launched })
+        Ok(pending)
     }
 
-    /// Waits for the device and for the other ranks, and sums the gradients of all.
-    pub fn finish(
+    /// Waits for the device and for the other ranks, and sums the gradients of all. If `hashes`, this
+    /// rank's own are hashed first.
+    pub fn reduce(
         &self,
         device: &mut Device,
-        group: &Group,
-        mut launched: Launched<'_>,
-    ) -> Result<Gradients> {
-        self.collect(device, &mut launched)?;
-        let Launched { mut scores, sum_of_squares, flops, .. } = launched;
-        let (mut squares, Seat { rank, ranks }) = (f64::from(sum_of_squares), self.seat);
-        let mut figures = vec![0.0; 1 + 2 * ranks];
-        figures[0] = flops;
-        figures[1 + 2 * rank] = scores.iter().flat_map(|score| score.cross_entropy).sum();
-        figures[2 + 2 * rank] = squares;
+        group: &ProcessGroup,
+        mut pending: PendingPass<'_>,
+        hashes: bool,
+    ) -> Result<StepGradients> {
+        let gradients = self.gradients()?;
+        let is_distributed = group.world.size > 1;
+        let local_hash = (hashes && is_distributed).then(|| hash_views(device, &[gradients]));
+        self.collect(device, &mut pending)?;
+        let PendingPass { mut scores, sum_of_squares, flops, loss_scale, started, .. } = pending;
+        let mut squares = f64::from(sum_of_squares);
+        let local_loss = scores.iter().flat_map(|score| score.cross_entropy).sum();
+        let local_bits = [local_loss, squares].map(f64::to_bits);
         // The ranks meet here first, so none waits for a slow one inside the collective.
-        let figures = pool(group, &mut scores, &figures)?;
-        if ranks > 1 {
-            let (shards, gradients) = (self.moments()?.shards, self.gradients()?);
+        let flops = all_reduce_scores(group, &mut scores, flops)?;
+        if is_distributed {
+            let shards = self.moments()?.shards;
             shards.reduce(device, group, gradients)?;
             let sum = self.results.reshape(1, 1);
             let of_range = |range| {
                 device.run(Op::SumSquares { x: gradients.slice_cols(range), sum })?;
                 Ok(f64::from(device.download::<f32>(sum)?[0]))
             };
-            squares = group.sum(vec![shards.counted().map(of_range).sum::<Result<f64>>()?])?[0];
+            squares =
+                group.all_reduce(vec![shards.counted().map(of_range).sum::<Result<f64>>()?])?[0];
         }
-        let signatures = figures[1..].as_chunks().0.iter().map(|pair| pair.map(f64::to_bits));
-        Ok(Gradients {
-            scores,
-            scaled_norm: squares.sqrt(),
-            flops: figures[0],
-            signatures: signatures.collect(),
+        Ok(StepGradients {
+            summary: self.job.objective.summarize(&scores),
+            norm: squares.sqrt() / loss_scale,
+            loss_scale,
+            flops,
+            seconds: started.elapsed().as_secs_f64(),
+            local_bits,
+            local_hash: local_hash.transpose()?,
         })
     }
 
     pub fn update(
         &self,
         device: &mut Device,
-        group: &Group,
+        group: &ProcessGroup,
         settings: &args::Optimizer,
         update: Update,
     ) -> Result<()> {
@@ -292,30 +302,53 @@ impl Engine {
         self.model.trainable.gradients.context("the model is not being trained")
     }
 
+    /// The trained weights and this rank's share of their two moments.
+    pub fn state_vectors(&self) -> Result<[Matrix; 3]> {
+        self.moments().map(|moments| [self.model.trainable.values, moments.first, moments.second])
+    }
+
+    /// One of those vectors, whole. All ranks gather a sharded one into the gradients' buffer, which
+    /// is unused between steps.
+    pub fn whole_vector(
+        &self,
+        device: &mut Device,
+        group: &ProcessGroup,
+        number: usize,
+    ) -> Result<Matrix> {
+        let held = self.state_vectors()?[number];
+        let whole = self.gradients()?;
+        if held.cols == whole.cols {
+            return Ok(held);
+        }
+        self.moments()?.shards.assemble(device, group, held, whole).map(|()| whole)
+    }
+
     /// Runs the layers, and returns the place for the micro-batch's losses.
     fn forward<'a>(
         &mut self,
         device: &mut Device,
-        launched: &mut Launched<'a>,
+        pending: &mut PendingPass<'a>,
         micro: &'a MicroBatch,
     ) -> Result<Matrix> {
-        if launched.rows + micro.batch.scored() > self.results.rows {
-            self.collect(device, launched)?;
+        if pending.rows + micro.batch.scored() > self.results.rows {
+            self.collect(device, pending)?;
         }
-        self.decoder.forward(device, &self.model, &micro.batch, self.dropout_rate)?;
-        let start = launched.rows;
-        launched.rows += micro.batch.scored();
-        launched.waiting.push(micro);
-        Ok(self.results.slice_rows(start..launched.rows))
+        let lora = self.model.spec.lora().filter(|_| self.job.objective.uses_dropout());
+        let dropout_rate = lora.map_or(0.0, |lora| lora.dropout as f32);
+        self.decoder.forward(device, &self.model, &micro.batch, dropout_rate)?;
+        let start = pending.rows;
+        pending.rows += micro.batch.scored();
+        pending.waiting.push(micro);
+        Ok(self.results.slice_rows(start..pending.rows))
     }
 
-    fn collect(&self, device: &mut Device, launched: &mut Launched<'_>) -> Result<()> {
-        let results: Vec<[f32; 2]> = device.download(self.results.top(launched.rows))?;
+    fn collect(&self, device: &mut Device, pending: &mut PendingPass<'_>) -> Result<()> {
+        let results: Vec<[f32; 2]> = device.download(self.results.top(pending.rows))?;
         let z_weight = f64::from(self.model.architecture.z_loss_weight);
         let mut unread = &results[1..];
-        for micro in launched.waiting.drain(..) {
+        for micro in pending.waiting.drain(..) {
             for (&(owner, side), rows) in micro.owners.iter().zip(micro.batch.scored_ranges()) {
-                let score = &mut launched.scores[owner];
+                let score = &mut pending.scores[owner];
                 for &[cross_entropy, largest_logit] in &unread[rows] {
                     score.cross_entropy[side] += f64::from(cross_entropy);
                     score.z_loss += z_weight * f64::from(largest_logit).powi(2);
@@ -323,30 +356,34 @@ impl Engine {
             }
             unread = &unread[micro.batch.scored()..];
         }
-        (launched.rows, launched.sum_of_squares) = (1, results[0][0]);
+        pending.rows = 1;
+        pending.sum_of_squares = results[0][0];
         Ok(())
     }
 }
 
-/// Fills in the scores that other ranks found, and sums `figures` over the ranks on the same trip.
+/// Fills in the scores that other ranks found, and sums `flops` over the ranks on the same trip.
 /// Only one rank has scored each example, so its score arrives bit for bit.
-fn pool(group: &Group, scores: &mut [Score], figures: &[f64]) -> Result<Vec<f64>> {
+fn all_reduce_scores(group: &ProcessGroup, scores: &mut [Score], flops: f64) -> Result<f64> {
     let found = scores.iter().flat_map(|it| [it.cross_entropy[0], it.cross_entropy[1], it.z_loss]);
-    let mut sums = group.sum(found.chain(figures.iter().copied()).collect())?;
+    let sums = group.all_reduce(found.chain([flops]).collect())?;
     for (score, &[first, second, z_loss]) in scores.iter_mut().zip(sums.as_chunks().0) {
-        (score.cross_entropy, score.z_loss) = ([first, second], z_loss);
+        score.cross_entropy = [first, second];
+        score.z_loss = z_loss;
     }
-    Ok(sums.split_off(3 * scores.len()))
+    Ok(sums[3 * scores.len()])
 }
 
-impl Launched<'_> {
-    fn new(work: &Work) -> Self {
+impl PendingPass<'_> {
+    fn new(batch: &StepBatch, loss_scale: f64) -> Self {
         Self {
-            scores: work.blank_scores.clone(),
+            scores: batch.blank_scores.clone(),
             waiting: Vec::new(),
             rows: 1,
             sum_of_squares: 0.0,
             flops: 0.0,
+            loss_scale,
+            started: Instant::now(),
         }
     }
 }

@@ -4,15 +4,20 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::dist::Group;
+use crate::dist::ProcessGroup;
 use crate::model::hub::{Access, FolderKind, Pretrained};
 use crate::store::adapter::SavedAdapter;
 use crate::store::checksum::verify_model;
 use crate::text::Template;
 
-pub fn fetch(name: &str, kind: FolderKind, access: &Access, group: &Group) -> Result<Pretrained> {
-    let transfer = group.meter();
-    Pretrained::open(name, kind, access, &mut |name, done, total| transfer.show(name, done, total))
+pub fn fetch(
+    name: &str,
+    kind: FolderKind,
+    access: &Access,
+    group: &ProcessGroup,
+) -> Result<Pretrained> {
+    let progress = group.progress();
+    Pretrained::open(name, kind, access, &mut |name, done, total| progress.show(name, done, total))
 }
 
 /// The base called `name` is taken at the commit that `adapter` was trained on, unless `access`
@@ -30,13 +35,17 @@ pub fn falls_back(template: &Template, stated: Option<&str>, adapter: Option<&Pa
     stated.is_none() && template.name() == "plain" && !adapter.is_some_and(Template::is_saved_in)
 }
 
-pub fn fetch_weights(source: &mut Pretrained, group: &Group) -> Result<()> {
-    let transfer = group.meter();
-    source.fetch_weights(&mut |name, done, total| transfer.show(name, done, total))?;
+pub fn fetch_weights(source: &mut Pretrained, group: &ProcessGroup) -> Result<()> {
+    let progress = group.progress();
+    source.fetch_weights(&mut |name, done, total| progress.show(name, done, total))?;
     verify_model(source.folder())
 }
 
-pub fn open_adapter(name: &str, access: &Access, group: &Group) -> Result<(SavedAdapter, PathBuf)> {
+pub fn open_adapter(
+    name: &str,
+    access: &Access,
+    group: &ProcessGroup,
+) -> Result<(SavedAdapter, PathBuf)> {
     let mut source = fetch(name, FolderKind::Adapter, access, group)?;
     fetch_weights(&mut source, group)?;
     Ok((SavedAdapter::open(source.folder())?, source.folder().to_owned()))

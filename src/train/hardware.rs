@@ -6,7 +6,7 @@ use crate::args::{self, Precision};
 use crate::backend::cpu::{self, Cpu, Isa};
 use crate::backend::cuda::{self, Cuda, Gpu, GpuMemory};
 use crate::backend::{DType, Device, Extents};
-use crate::dist::Share;
+use crate::dist::MachineShare;
 
 /// The program, its tokenizer, its threads and the buffers through which weights are loaded.
 const CPU_OVERHEAD: usize = 150 << 20;
@@ -26,11 +26,11 @@ pub enum Hardware {
 impl Hardware {
     /// For a process that has the machine to itself.
     pub fn find(wanted: args::Device) -> Result<Self> {
-        Self::find_share(wanted, Share::first_of(1))
+        Self::find_share(wanted, MachineShare::first_of(1))
     }
 
     /// A GPU that is present but unusable is an error, never a reason to take the CPU.
-    pub fn find_share(wanted: args::Device, share: Share) -> Result<Self> {
+    pub fn find_share(wanted: args::Device, share: MachineShare) -> Result<Self> {
         let gpus = Self::gpus(wanted)?;
         if !gpus.is_empty() {
             // Slurm can show each rank only its own GPUs. Two ranks on one are refused later.

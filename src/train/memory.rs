@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 
-use super::engine::{Engine, Job, MemoryPlan};
+use super::engine::{MemoryPlan, TrainingEngine, Workload};
 use super::hardware::Hardware;
 use crate::args::{self, OptimizerState, Recompute};
 use crate::backend::{DType, Matrix, Purpose};
@@ -51,34 +51,25 @@ impl fmt::Display for Forecast {
         let parts: Vec<String> = self.parts.iter().map(part).collect();
         let budget = self.budget.map(|budget| format!(" of {}", ByteSize(budget)));
         write!(f, "{}{}:{}", ByteSize(self.total()), budget.unwrap_or_default(), parts.concat())?;
-        let MemoryPlan {
-            micro_batch_tokens,
-            recomputed_layers,
-            paged,
-            keeps_outputs,
-            expanded_layers,
-        } = self.plan;
+        let MemoryPlan { micro_batch_tokens, recomputed_layers, expanded_layers, .. } = self.plan;
         write!(f, "\npasses of up to {micro_batch_tokens} tokens, ")?;
         write!(f, "{recomputed_layers} of {} layers recomputed", self.layers)?;
-        if keeps_outputs {
+        if self.plan.keeps_outputs {
             write!(f, ", norm and activation outputs kept")?;
         }
         if expanded_layers > 0 {
             write!(f, ", {expanded_layers} layers' weights kept expanded")?;
         }
-        if paged {
-            write!(
-                f,
-                ", optimizer state paged from {} of host memory",
-                ByteSize(self.paged_bytes)
-            )?;
+        if self.plan.paged {
+            let bytes = ByteSize(self.paged_bytes);
+            write!(f, ", optimizer state paged from {bytes} of host memory")?;
         }
         Ok(())
     }
 }
 
 pub struct Planner<'a> {
-    pub job: &'a Job,
+    pub job: &'a Workload,
     pub hardware: &'a Hardware,
     pub settings: &'a args::Memory,
     /// `None` is no limit.
@@ -87,7 +78,7 @@ pub struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     /// Within `max_memory`, and within what the hardware has.
-    pub fn new(job: &'a Job, hardware: &'a Hardware, settings: &'a args::Memory) -> Self {
+    pub fn new(job: &'a Workload, hardware: &'a Hardware, settings: &'a args::Memory) -> Self {
         let budget = settings.max_bytes.into_iter().chain(hardware.available()).min();
         Self { job, hardware, settings, budget }
     }
@@ -103,7 +94,8 @@ impl<'a> Planner<'a> {
 
     /// The fastest plan that fits, or an error that says what would.
     pub fn plan(&self) -> Result<Forecast> {
-        let (layers, recomputed) = (self.job.architecture.layers.len(), self.recompute_choices());
+        let layers = self.job.architecture.layers.len();
+        let recomputed = self.recompute_choices();
         let mut best: Option<Forecast> = None;
         let mut leanest = None;
         for &paged in self.paging_choices() {
@@ -119,9 +111,9 @@ impl<'a> Planner<'a> {
                 if !beats(with(*recomputed.start())) {
                     continue;
                 }
-                let roomy = self.forecast(with(*recomputed.start()))?;
-                let lean = if roomy.fits() {
-                    roomy.clone()
+                let fastest = self.forecast(with(*recomputed.start()))?;
+                let lean = if fastest.fits() {
+                    fastest.clone()
                 } else {
                     self.forecast(with(*recomputed.end()))?
                 };
@@ -130,8 +122,8 @@ impl<'a> Planner<'a> {
                     continue;
                 }
                 // Each recomputed layer saves the same, apart from the last, which saves nothing.
-                let saving = (roomy.total() - lean.total()) / (layers as u64 - 1).max(1);
-                let mut found = roomy;
+                let saving = (fastest.total() - lean.total()) / (layers as u64 - 1).max(1);
+                let mut found = fastest;
                 while !found.fits() {
                     let more = (found.excess() / saving.max(1)).max(1) as usize;
                     found = self.forecast(with(layers.min(found.plan.recomputed_layers + more)))?;
@@ -175,20 +167,20 @@ impl<'a> Planner<'a> {
         Ok(best)
     }
 
-    /// An fp16 run may have to go on in bf16, so it keeps room for that.
+    /// An fp16 run may have to go on in bf16, so it reserves memory for that.
     pub fn forecast(&self, plan: MemoryPlan) -> Result<Forecast> {
         let mut forecast = self.forecast_as_it_starts(plan)?;
         if self.job.spec.compute == DType::F16 {
-            let widened = Planner { job: &self.job.widened(), ..*self }.forecast(plan)?;
-            let more = widened.total().saturating_sub(forecast.total());
-            forecast.parts.extend((more > 0).then_some(("room for bf16", more)));
+            let in_bf16 = Planner { job: &self.job.in_bf16(), ..*self }.forecast(plan)?;
+            let more = in_bf16.total().saturating_sub(forecast.total());
+            forecast.parts.extend((more > 0).then_some(("bf16 reserve", more)));
         }
         Ok(forecast)
     }
 
     fn forecast_as_it_starts(&self, plan: MemoryPlan) -> Result<Forecast> {
         let mut device = self.hardware.dry();
-        let engine = Engine::allocate(&mut device, self.job, plan)?;
+        let engine = TrainingEngine::allocate(&mut device, self.job, plan)?;
         let footprint = |buffer: &Matrix| self.hardware.footprint(buffer.cols);
         let of = |purpose| device.buffers(purpose).iter().map(footprint).sum();
         let staging = engine.model.staging_bytes().map(|bytes| self.hardware.footprint(bytes));
@@ -243,12 +235,12 @@ impl<'a> Planner<'a> {
 
     /// From the most that is useful down to the longest example.
     fn token_choices(&self) -> Vec<usize> {
-        let Job { longest_example, step_tokens, .. } = *self.job;
+        let Workload { longest_example, step_tokens, .. } = *self.job;
         if let Some(stated) = self.settings.micro_batch_tokens {
             return vec![stated.min(step_tokens.max(longest_example))];
         }
         let most = step_tokens.min(self.hardware.useful_pass_tokens()).max(longest_example);
-        // Room for part of an example is of no use when all have one length.
+        // Space for part of an example is of no use when all have one length.
         let smaller = |&tokens: &usize| {
             (tokens > longest_example)
                 .then(|| (tokens * 2 / 3 / longest_example).max(1) * longest_example)
@@ -257,7 +249,7 @@ impl<'a> Planner<'a> {
     }
 
     fn refusal(&self, leanest: &Forecast) -> Result<String> {
-        let mut cures = vec![format!("{} of memory", ByteSize(leanest.total()))];
+        let mut remedies = vec![format!("{} of memory", ByteSize(leanest.total()))];
         let free = MemoryPlan {
             micro_batch_tokens: self.job.longest_example,
             recomputed_layers: self.job.architecture.layers.len(),
@@ -265,16 +257,16 @@ impl<'a> Planner<'a> {
             ..MemoryPlan::default()
         };
         if self.forecast(free)?.fits() {
-            cures.push(
+            remedies.push(
                 "leaving out gradient_checkpointing, micro_batch_tokens and optimizer_state".into(),
             );
         } else if let Some(length) = self.longest_that_fits(free)? {
-            cures.push(format!("max_seq_length {length}"));
+            remedies.push(format!("max_seq_length {length}"));
         }
         if self.job.spec.storage == Storage::Dense {
-            cures.push("perhaps train_mode qlora, which keeps the weights in 4 bits".into());
-        } else if cures.len() == 1 {
-            cures.push("a smaller model or lora_rank".into());
+            remedies.push("perhaps train_mode qlora, which keeps the weights in 4 bits".into());
+        } else if remedies.len() == 1 {
+            remedies.push("a smaller model or lora_rank".into());
         }
         let stage_3 = match self.settings.zero_stage {
             3 => {
@@ -286,7 +278,7 @@ impl<'a> Planner<'a> {
             "the run does not fit in the memory of {}.{stage_3} At its leanest it needs {leanest}.\n\
              What would fit: {}",
             self.hardware.name(),
-            cures.join("; or ")
+            remedies.join("; or ")
         ))
     }
 
@@ -296,7 +288,8 @@ impl<'a> Planner<'a> {
         for length in (5..usize::BITS).rev().map(|power| 1 << power) {
             if length < self.job.longest_sequence {
                 let longest_example = sides * length;
-                let job = Job { longest_sequence: length, longest_example, ..self.job.clone() };
+                let job =
+                    Workload { longest_sequence: length, longest_example, ..self.job.clone() };
                 let plan = MemoryPlan { micro_batch_tokens: longest_example, ..plan };
                 if (Planner { job: &job, ..*self }).forecast(plan)?.fits() {
                     return Ok(Some(length));

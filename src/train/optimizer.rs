@@ -6,7 +6,7 @@ use super::shards::Shards;
 use crate::args;
 use crate::backend::op::{AdamCoefficients, AdamW};
 use crate::backend::{DType, Device, Matrix, Op, Purpose};
-use crate::dist::Group;
+use crate::dist::ProcessGroup;
 use crate::model::Trainable;
 
 /// Of the weights that this rank updates.
@@ -48,14 +48,15 @@ impl Moments {
     pub fn apply(
         &self,
         device: &mut Device,
-        group: &Group,
+        group: &ProcessGroup,
         trainable: &Trainable,
         settings: &args::Optimizer,
         update: Update,
     ) -> Result<()> {
         let gradients = trainable.gradients.context("the model has no gradients")?;
         let args::Optimizer { beta1, beta2, epsilon, weight_decay, .. } = *settings;
-        let (number, rate) = (update.number as f64, update.learning_rate);
+        let number = update.number as f64;
+        let rate = update.learning_rate;
         let groups = self.shards.updated().flat_map(|(range, held_at)| {
             let edge = trainable.decayed.clamp(range.start, range.end);
             [

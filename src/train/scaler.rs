@@ -7,7 +7,7 @@ use crate::args::LossScale;
 /// Far above what any gradient survives; without a cap, a run with zero gradients would reach infinity.
 const LARGEST_SCALE: f64 = (1u64 << 32) as f64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Scaler {
     pub scale: f64,
     clean_steps: u64,

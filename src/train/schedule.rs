@@ -5,7 +5,7 @@ use std::f64::consts::PI;
 use crate::args::{Curve, Interval, Length, Run, Schedule, Warmup};
 
 /// A run's length in optimizer steps.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Steps {
     pub per_epoch: u64,
     pub total: u64,
@@ -63,12 +63,12 @@ impl Steps {
     /// The rate of the step that follows `finished` steps, so the first step takes `finished` 0.
     pub fn learning_rate(self, schedule: &Schedule, finished: u64) -> f64 {
         let peak = schedule.learning_rate;
-        let (step, total) = (finished as f64, self.total as f64);
+        let step = finished as f64;
         let warmup = match schedule.curve {
             Curve::DeepSpeed { .. } => self.warmup(schedule).max(2),
             _ => self.warmup(schedule),
         } as f64;
-        let progress = (step - warmup) / (total - warmup).max(1.0);
+        let progress = (step - warmup) / (self.total as f64 - warmup).max(1.0);
         let remaining = (1.0 - progress).max(0.0);
         let cosine = |half_turns: f64| 0.5 * (1.0 + (PI * half_turns).cos());
         let between = |low: f64, share: f64| low + (peak - low) * share;

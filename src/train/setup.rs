@@ -6,17 +6,18 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::engine::Job;
+use super::engine::Workload;
 use super::fetch::{base_access, falls_back, fetch, fetch_weights, open_adapter};
 use super::hardware::Hardware;
 use super::memory::{Forecast, Planner};
 use super::run::earlier_commit;
 use super::schedule::Steps;
-use crate::args::{Mode, Objective, Plan};
+use crate::args::{Mode, Plan};
 use crate::data::{self, Dataset};
-use crate::dist::{Group, Seat};
+use crate::dist::{ProcessGroup, World};
 use crate::model::hub::{Access, FolderKind, Pretrained};
 use crate::model::{Architecture, Lora, Spec, Storage, Trained};
+use crate::objective::ExampleKind;
 use crate::report::Reporter;
 use crate::store::adapter::{self, SavedAdapter};
 use crate::store::run_folder::{Identity, RunFolder};
@@ -31,23 +32,23 @@ pub struct Setup {
     /// `None` when the model has no tokenizer, which pre-tokenised data does not need.
     pub template: Option<Template>,
     pub data: data::Prepared,
-    pub job: Job,
+    pub job: Workload,
     pub global_batch: usize,
     /// Zero steps when the run only evaluates.
     pub steps: Steps,
 }
 
 impl Setup {
-    /// Plans for `seat`, which `trainer check` does without the ranks being there. It makes no
+    /// Plans for `world`, which `trainer check` does without the ranks being there. It makes no
     /// exchange in `group`.
     pub fn new(
         plan: Plan,
         hardware: Hardware,
-        seat: Seat,
-        group: &Group,
+        world: World,
+        group: &ProcessGroup,
         reporter: &mut Reporter,
     ) -> Result<Self> {
-        Self::at_commit(earlier_commit(&plan), plan, hardware, seat, group, reporter)
+        Self::at_commit(earlier_commit(&plan), plan, hardware, world, group, reporter)
     }
 
     /// The same with the base at this commit, which of several ranks only the first can look up.
@@ -55,12 +56,13 @@ impl Setup {
         commit: Option<String>,
         plan: Plan,
         hardware: Hardware,
-        seat: Seat,
-        group: &Group,
+        world: World,
+        group: &ProcessGroup,
         reporter: &mut Reporter,
     ) -> Result<Self> {
         reporter.say_plan();
-        let (name, stated) = (&plan.model.name_or_path, Access::from(&plan.model));
+        let name = &plan.model.name_or_path;
+        let stated = Access::from(&plan.model);
         // A revision names a commit of the model, not of the repositories beside it.
         let access = Access { revision: None, ..stated.clone() };
         let continued =
@@ -103,16 +105,16 @@ impl Setup {
             return Err(doubt);
         }
 
-        let bar = group.meter();
+        let progress = group.progress();
         let data = data::prepare(&plan, template.as_ref(), grown.vocabulary, &|at| {
-            bar.show(at.stage.label(), at.done, at.total)
+            progress.show(at.stage.label(), at.done, at.total)
         })?;
-        drop(bar);
+        drop(progress);
         reporter.say_tally(&data.tally);
 
-        let global_batch = plan.run.global_batch(seat.ranks);
+        let global_batch = plan.run.global_batch(world.size);
         let steps = count_steps(&plan, &data, global_batch);
-        let job = size_job(&plan, architecture, spec, &data, global_batch, seat)?;
+        let job = size_job(&plan, architecture, spec, &data, global_batch, world)?;
         if job.longest_sequence > job.architecture.context {
             reporter.say(format!(
                 "note: The longest sequence has {} tokens, and the model was made for {}.",
@@ -124,8 +126,8 @@ impl Setup {
 
     /// Replaces the batch that the arguments and the number of ranks give.
     pub fn set_global_batch(&mut self, global_batch: usize) -> Result<()> {
-        let Job { architecture, spec, seat, .. } = self.job.clone();
-        self.job = size_job(&self.plan, architecture, spec, &self.data, global_batch, seat)?;
+        let Workload { architecture, spec, world, .. } = self.job.clone();
+        self.job = size_job(&self.plan, architecture, spec, &self.data, global_batch, world)?;
         self.steps = count_steps(&self.plan, &self.data, global_batch);
         self.global_batch = global_batch;
         Ok(())
@@ -135,17 +137,13 @@ impl Setup {
         Planner::new(&self.job, &self.hardware, &self.plan.memory)
     }
 
-    pub fn fetch_weights(&mut self, group: &Group) -> Result<()> {
+    pub fn fetch_weights(&mut self, group: &ProcessGroup) -> Result<()> {
         fetch_weights(&mut self.base, group)
-    }
-
-    pub fn training_set(&self) -> Result<&Dataset> {
-        self.data.train.as_ref().context("there is no training data")
     }
 
     /// The model, the run's length and the memory by purpose.
     pub fn describe(&self, forecast: &Forecast) -> String {
-        let Job { architecture, spec, .. } = &self.job;
+        let Workload { architecture, spec, .. } = &self.job;
         let Steps { total, per_epoch } = self.steps;
         let mut rows = vec![
             ("device", format!("{} in {}", self.hardware.name(), spec.compute.name())),
@@ -159,7 +157,7 @@ impl Setup {
                 ),
             ),
         ];
-        if let ranks @ 2.. = self.job.seat.ranks {
+        if let ranks @ 2.. = self.job.world.size {
             let sharded = spec.gradients && spec.trained == Trained::Everything;
             let state = if sharded { " and its share of the optimizer's state" } else { "" };
             rows.push((
@@ -240,7 +238,7 @@ fn needs_template(plan: &Plan, vocabulary: usize) -> bool {
     let has_begun =
         earlier.is_some_and(|(run, _)| Identity(plan.identity()).difference(&run).is_none());
     (!has_begun || plan.saving.overwrite)
-        && plan.objective != Objective::Pretrain
+        && plan.task.examples != ExampleKind::Document
         && data::prepare(plan, None, vocabulary, &|_| {}).is_err()
 }
 
@@ -257,8 +255,8 @@ fn size_job(
     spec: Spec,
     data: &data::Prepared,
     global_batch: usize,
-    seat: Seat,
-) -> Result<Job> {
+    world: World,
+) -> Result<Workload> {
     let train = data.train.as_ref().filter(|_| plan.run.train);
     let sets = || [train, data.eval.as_ref(), data.predict.as_ref()].into_iter().flatten();
     let longest_example = sets().map(Dataset::longest_example).max();
@@ -266,15 +264,15 @@ fn size_job(
         longest_example.context("there is nothing to train on, evaluate or predict")?;
     let all_tokens = sets().next().map_or(0, Dataset::total_tokens);
     let step_tokens =
-        longest_example.saturating_mul(global_batch.div_ceil(seat.ranks)).min(all_tokens as usize);
-    Ok(Job {
+        longest_example.saturating_mul(global_batch.div_ceil(world.size)).min(all_tokens as usize);
+    Ok(Workload {
         architecture,
         spec,
-        objective: plan.objective,
+        objective: plan.objective(),
         longest_sequence: sets().map(Dataset::longest_sequence).max().unwrap_or(longest_example),
         longest_example,
         step_tokens: step_tokens.max(longest_example),
         generated_tokens: data.generated_tokens,
-        seat,
+        world,
     })
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 
 use crate::backend::{Collective, Device, Matrix};
-use crate::dist::{Group, Seat};
+use crate::dist::{ProcessGroup, World};
 
 /// Keeps every part as aligned as a tensor is.
 const ALIGNMENT: usize = 64;
@@ -14,15 +14,15 @@ const ALIGNMENT: usize = 64;
 /// sharding it is all rest.
 #[derive(Clone, Copy, Debug)]
 pub struct Shards {
-    seat: Seat,
+    world: World,
     part: usize,
     length: usize,
 }
 
 impl Shards {
-    pub fn new(length: usize, seat: Seat, sharded: bool) -> Self {
-        let part = length / seat.ranks / ALIGNMENT * ALIGNMENT;
-        Self { seat, part: if sharded && seat.ranks > 1 { part } else { 0 }, length }
+    pub fn new(length: usize, world: World, sharded: bool) -> Self {
+        let part = length / world.size / ALIGNMENT * ALIGNMENT;
+        Self { world, part: if sharded && world.size > 1 { part } else { 0 }, length }
     }
 
     pub fn is_sharded(self) -> bool {
@@ -30,11 +30,11 @@ impl Shards {
     }
 
     fn own_part(self) -> Range<usize> {
-        self.seat.rank * self.part..(self.seat.rank + 1) * self.part
+        self.world.rank * self.part..(self.world.rank + 1) * self.part
     }
 
     fn rest(self) -> Range<usize> {
-        self.seat.ranks * self.part..self.length
+        self.world.size * self.part..self.length
     }
 
     /// The length of a vector that holds only what this rank updates.
@@ -49,12 +49,12 @@ impl Shards {
 
     /// The ranges that this rank adds to a total over the whole vector.
     pub fn counted(self) -> impl Iterator<Item = Range<usize>> {
-        let rest = if self.seat.rank == 0 { self.rest() } else { 0..0 };
+        let rest = if self.world.rank == 0 { self.rest() } else { 0..0 };
         [self.own_part(), rest].into_iter().filter(|range| !range.is_empty())
     }
 
     /// Sums `flat` over the ranks, wherever this rank updates.
-    pub fn reduce(self, device: &mut Device, group: &Group, flat: Matrix) -> Result<()> {
+    pub fn reduce(self, device: &mut Device, group: &ProcessGroup, flat: Matrix) -> Result<()> {
         let rest = self.rest();
         [(Collective::ReduceScatter, 0..rest.start), (Collective::AllReduce, rest)]
             .into_iter()
@@ -63,7 +63,7 @@ impl Shards {
     }
 
     /// Brings in the other ranks' parts of a sharded vector.
-    pub fn gather(self, device: &mut Device, group: &Group, flat: Matrix) -> Result<()> {
+    pub fn gather(self, device: &mut Device, group: &ProcessGroup, flat: Matrix) -> Result<()> {
         group.barrier()?;
         group.collective(device, Collective::AllGather, flat.slice_cols(0..self.rest().start))
     }
@@ -77,7 +77,7 @@ impl Shards {
     pub fn assemble(
         self,
         device: &mut Device,
-        group: &Group,
+        group: &ProcessGroup,
         held: Matrix,
         whole: Matrix,
     ) -> Result<()> {

@@ -3,20 +3,20 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-/// Deals the indices of `sizes` into `groups` of nearly equal total, each in ascending order.
-pub fn deal(sizes: &[usize], groups: usize) -> Vec<Vec<usize>> {
+/// Divides the indices of `sizes` into `groups` of nearly equal total, each in ascending order.
+pub fn balance(sizes: &[usize], groups: usize) -> Vec<Vec<usize>> {
     let mut largest_first: Vec<usize> = (0..sizes.len()).collect();
     largest_first.sort_by_key(|&index| Reverse(sizes[index]));
-    let mut dealt = vec![Vec::new(); groups];
+    let mut members = vec![Vec::new(); groups];
     let mut lightest: BinaryHeap<_> = (0..groups).map(|group| Reverse((0, group))).collect();
     for index in largest_first {
         if let Some(Reverse((total, group))) = lightest.pop() {
-            dealt[group].push(index);
+            members[group].push(index);
             lightest.push(Reverse((total + sizes[index], group)));
         }
     }
-    dealt.iter_mut().for_each(|group| group.sort_unstable());
-    dealt
+    members.iter_mut().for_each(|group| group.sort_unstable());
+    members
 }
 
 /// Few and even micro-batches of at most `limit` tokens. A larger example is alone in its own.
@@ -26,7 +26,7 @@ pub fn micro_batches(sizes: &[usize], limit: usize) -> Vec<Vec<usize>> {
     };
     let mut count = sizes.iter().map(|&size| size.min(limit)).sum::<usize>().div_ceil(limit);
     loop {
-        let groups = deal(sizes, count.min(sizes.len()));
+        let groups = balance(sizes, count.min(sizes.len()));
         if groups.iter().all(fits) {
             return groups;
         }

@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 
+use super::engine::Workload;
 use super::setup::Setup;
-use crate::args::Objective;
 use crate::model::{BaseWeights, Trained};
+use crate::objective::ExampleKind;
 use crate::store::adapter::serving_note;
 
 /// A template's stop tokens are in nearly every example.
@@ -14,12 +15,12 @@ impl Setup {
     /// Adds the untrained stop tokens that the data teaches to what the adapter trains, and says so.
     /// The weights must have been fetched, and memory is planned afterwards.
     pub fn train_stop_tokens(&mut self) -> Result<Option<String>> {
-        let teaches = self.plan.run.train && self.plan.objective != Objective::Pretrain;
+        let teaches = self.plan.run.train && self.plan.task.examples != ExampleKind::Document;
         let (Some(template), Some(train), true) = (&self.template, &self.data.train, teaches)
         else {
             return Ok(None);
         };
-        let (architecture, spec) = (&self.job.architecture, &mut self.job.spec);
+        let Workload { architecture, spec, .. } = &mut self.job;
         let resolved = spec.resolve(&mut architecture.clone())?;
         // A head that is trained whole needs no help, and PEFT cannot change rows of a normalised one.
         let (Trained::Adapter(lora), Some(head), false) =
@@ -36,7 +37,8 @@ impl Setup {
             (examples.flat_map(|example| example.sequences()))
                 .any(|sequence| sequence.targets().any(|(_, target)| target == token))
         };
-        let (base, mut names) = (BaseWeights::open(self.base.folder(), architecture)?, Vec::new());
+        let base = BaseWeights::open(self.base.folder(), architecture)?;
+        let mut names = Vec::new();
         for &token in template.stop_tokens() {
             if is_taught(token) && base.is_untrained(architecture, token)? {
                 if is_wanted {

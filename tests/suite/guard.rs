@@ -9,7 +9,7 @@ use trainer::args::Plan;
 use trainer::backend::cpu::Cpu;
 use trainer::backend::op::Weight;
 use trainer::backend::{Backend, Checked, DType, Op, mix};
-use trainer::dist::Group;
+use trainer::dist::ProcessGroup;
 use trainer::report::Reporter;
 use trainer::store::tensor_file::TensorWriter;
 use trainer::train::hardware::Hardware;
@@ -35,8 +35,8 @@ fn train_on(
     let hardware = Hardware::find(plan.device).unwrap();
     let Hardware::Cpu { isa, threads, .. } = hardware else { panic!("not the CPU") };
     let device = faulty::device(Cpu::new(threads, isa).unwrap(), run);
-    let (group, mut reporter) = (Group::alone(), Reporter::new(&plan));
-    let setup = Setup::new(plan, hardware, group.seat, &group, &mut reporter).unwrap();
+    let (group, mut reporter) = (ProcessGroup::single(), Reporter::new(&plan));
+    let setup = Setup::new(plan, hardware, group.world, &group, &mut reporter).unwrap();
     let memory = setup.planner().plan().unwrap().plan;
     let run =
         Run::start(&setup, memory, device, &group, &mut reporter, Instant::now()).unwrap().unwrap();

@@ -29,10 +29,7 @@ fn a_tool_brings_its_defaults_and_says_so() {
     let chinese = plan(
         "--load_in_kbits 16 --dataset_dir d --block_size 512 --validation_split_percentage 0.001",
     );
-    assert_eq!(
-        (lora(&chinese), chinese.objective),
-        ((Mode::Lora, 8, 32.0, 0.1), Objective::Pretrain)
-    );
+    assert_eq!((lora(&chinese), chinese.task.name()), ((Mode::Lora, 8, 32.0, 0.1), "pretrain"));
     assert_eq!(
         chinese.adapter.targets.value,
         Targets::Named(vec!["q_proj".into(), "v_proj".into()])

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use crate::backend::{DType, Device};
 use crate::cli::base;
 use crate::cli::flags::text;
-use crate::dist::Group;
+use crate::dist::ProcessGroup;
 use crate::model::decoder;
 use crate::model::generation::Generator;
 use crate::model::hub::{ADAPTER_CONFIG, Access};
@@ -54,7 +54,7 @@ impl ChatModel {
         }
         let opened = named.filter(|_| whole_model.is_none());
         let opened = opened
-            .map(|name| open_adapter(name, &Access::default(), &Group::alone()))
+            .map(|name| open_adapter(name, &Access::default(), &ProcessGroup::single()))
             .transpose()?;
         let (adapter, folder) = opened.unzip();
         let (base_name, mut base) =
@@ -90,7 +90,7 @@ impl ChatModel {
         );
         eprintln!("{}", inert(&summary, |_| None));
 
-        fetch_weights(&mut base, &Group::alone())?;
+        fetch_weights(&mut base, &ProcessGroup::single())?;
         let (mut model, generator) = allocate(&mut device, &architecture, &spec, context)?;
         let transfer = Transfer::default();
         let mut progress = |done, total| transfer.show("loading weights", done, total);

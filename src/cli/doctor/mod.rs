@@ -16,7 +16,7 @@ use crate::backend::conformance::{COMPUTE_TYPES, Suite};
 use crate::backend::cpu::{self, Cpu, Isa};
 use crate::backend::cuda::{self, Cuda, Gpu};
 use crate::backend::{DType, Device};
-use crate::dist::{self, Group, Machine, Role, Seat};
+use crate::dist::{self, Machine, ProcessGroup, ProcessRole, World};
 use crate::train::hardware::Hardware;
 
 pub fn command() -> Command {
@@ -31,7 +31,7 @@ pub fn command() -> Command {
 pub fn run(matches: &ArgMatches) -> Outcome {
     let chosen = matches.get_one::<String>("device").map_or("auto", String::as_str);
     let plan = Plan::from_flags(["--device", chosen]).preparing()?;
-    if let Role::Rank(place) = Role::find(&plan.launch, || Ok(1)).preparing()? {
+    if let ProcessRole::Rank(place) = ProcessRole::find(&plan.launch, || Ok(1)).preparing()? {
         // SAFETY: only arguments have been read so far, which starts no thread.
         return unsafe {
             as_rank(&place, Path::new("."), |group| test_links(&plan, group).running())
@@ -99,17 +99,17 @@ fn versions(gpu: &Gpu) -> String {
 
 /// Runs this command again as one rank for each GPU.
 fn link_all(gpus: usize) -> Result<()> {
-    let machine = Machine { node: Seat::ALONE, processes: gpus };
+    let machine = Machine { node: World::SINGLE, processes: gpus };
     ensure!(gpus == 1 || dist::launch(&machine)? == 0, "the GPUs cannot train together");
     Ok(())
 }
 
-fn test_links(plan: &Plan, group: &Group) -> Result<()> {
+fn test_links(plan: &Plan, group: &ProcessGroup) -> Result<()> {
     let mut device = Hardware::find_share(plan.device, group.share_of_machine()?)?.open()?;
     let warning = group.connect(&mut device)?;
-    if group.leads() {
+    if group.is_main() {
         warning.into_iter().for_each(|warning| println!("{warning}"));
-        println!("A test sum over the links between {} ranks came out right.", group.seat.ranks);
+        println!("A test sum over the links between {} ranks came out right.", group.world.size);
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use anyhow::{Error, anyhow};
 
 use super::field::{Field, is_among};
 use super::{Recogniser, Shape};
-use crate::args::Objective;
+use crate::objective::ExampleKind;
 
 /// What corpora keep beside a document. Any other field may be a label.
 const METADATA: &str = "id uid idx index __index_level_0__ url title source meta metadata timestamp \
@@ -45,11 +45,12 @@ impl Recogniser<'_> {
     }
 
     pub(super) fn unsuited(&self, record: Field, shape: Shape) -> Error {
-        let (now, needs) = match self.objective {
-            Objective::Sft => ("sft", "prompts with answers"),
-            Objective::Pretrain => ("pretrain", "a \"text\" field"),
-            Objective::Dpo { .. } => ("dpo", "\"chosen\" and \"rejected\" fields"),
+        let needs = match self.task.examples {
+            ExampleKind::Conversation => "prompts with answers",
+            ExampleKind::Document => "a \"text\" field",
+            ExampleKind::Pair => "\"chosen\" and \"rejected\" fields",
         };
+        let now = self.task.name();
         let (what, task) = match shape {
             Shape::Tokens => ("one pre-tokenised sequence", "sft"),
             Shape::TokenPair | Shape::Pair => ("a preference pair", "dpo"),
@@ -75,7 +76,7 @@ impl Recogniser<'_> {
             others.iter().find(|name| name.to_lowercase().contains("label")).or(others.first())?;
         let [text, label] =
             [&text, *label].map(|name| format!("{:?}", String::from_iter(name.chars().take(60))));
-        let task = if self.objective == Objective::Sft { "" } else { "under sft " };
+        let task = if self.task.examples == ExampleKind::Conversation { "" } else { "under sft " };
         Some(format!(
             "to learn {label} from {text}, {task}{}",
             self.naming(Some(&text), Some(&label))
@@ -85,15 +86,17 @@ impl Recogniser<'_> {
     pub(super) fn unrecognised(&self, record: Field) -> Error {
         let layout = self.layout;
         let answer = Some("the field of the answer");
-        let (missing, advice) = match self.objective {
-            Objective::Dpo { .. } => {
+        let (missing, advice) = match self.task.examples {
+            ExampleKind::Pair => {
                 (&layout.chosen, "a pair needs \"chosen\" and \"rejected\"".into())
             }
-            Objective::Pretrain => (&layout.text, self.naming(Some("the field of the text"), None)),
-            Objective::Sft if record.present(&layout.prompt).is_some() => {
+            ExampleKind::Document => {
+                (&layout.text, self.naming(Some("the field of the text"), None))
+            }
+            ExampleKind::Conversation if record.present(&layout.prompt).is_some() => {
                 (&layout.response, self.naming(None, answer))
             }
-            Objective::Sft => {
+            ExampleKind::Conversation => {
                 let naming = self.naming(Some("the field of the prompt"), answer);
                 (&layout.prompt, format!("give the record \"messages\", or {naming}"))
             }

@@ -1,6 +1,7 @@
 //! Which fields of a record hold what.
 
-use crate::args::{Columns, Objective};
+use crate::args::Columns;
+use crate::objective::{ExampleKind, Task};
 use crate::text::Role;
 
 /// For each part of a record, the names that may hold it; the first one present counts.
@@ -79,7 +80,7 @@ impl Schema {
     }
 
     /// The names that `prompt_column`, `response_column` and `history_column` give.
-    pub fn with_columns(columns: &Columns, objective: Objective) -> Self {
+    pub fn with_columns(columns: &Columns, task: &Task) -> Self {
         let mut layout = Self { is_listed: false, ..Self::default() };
         if let Some(prompt) = &columns.prompt {
             layout.prompt = vec![prompt.clone()];
@@ -92,7 +93,7 @@ impl Schema {
         if let Some(response) = &columns.response {
             layout.response = vec![response.clone()];
             // So that the chosen answers of a set of pairs can be trained by themselves.
-            if objective == Objective::Sft {
+            if task.examples == ExampleKind::Conversation {
                 layout.chosen.clear();
             }
         }

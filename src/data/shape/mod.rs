@@ -19,7 +19,7 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 
 use super::records::Skip;
-use crate::args::Objective;
+use crate::objective::{ExampleKind, Task};
 use crate::text::{Conversation, Role, Template};
 use field::Field;
 pub use layout::Schema;
@@ -82,7 +82,7 @@ enum Shape {
 
 pub struct Recogniser<'a> {
     pub layout: &'a Schema,
-    pub objective: Objective,
+    pub task: &'static Task,
     pub vocab_size: usize,
     pub template: Option<&'a Template>,
 }
@@ -125,8 +125,8 @@ impl Recogniser<'_> {
         let layout = self.layout;
         let has = |names: &[String]| record.filled(names).is_some();
         let holds = |names: &[String]| record.present(names).is_some();
-        let text_first = self.objective == Objective::Pretrain;
-        let pair_first = matches!(self.objective, Objective::Dpo { .. });
+        let text_first = self.task.examples == ExampleKind::Document;
+        let pair_first = self.task.examples == ExampleKind::Pair;
         let pairs = !layout.chosen.is_empty();
         let is_rendered = || {
             let text = record.filled(&layout.text).and_then(|text| text.value.as_str());
@@ -152,7 +152,9 @@ impl Recogniser<'_> {
             (Shape::Messages, holds(&layout.messages)),
             (
                 Shape::Document,
-                self.objective == Objective::Sft && holds(&layout.text) && !holds(&layout.prompt),
+                self.task.examples == ExampleKind::Conversation
+                    && holds(&layout.text)
+                    && !holds(&layout.prompt),
             ),
         ];
         let Some((shape, _)) = candidates.into_iter().find(|&(_, fits)| fits) else {
@@ -167,7 +169,7 @@ impl Recogniser<'_> {
             Shape::Tokens => !pair_first,
             Shape::TokenPair | Shape::Pair => pair_first,
             Shape::Messages | Shape::Instruction | Shape::Rendered => {
-                self.objective == Objective::Sft
+                self.task.examples == ExampleKind::Conversation
             }
             Shape::Document => text_first || !has(&layout.text),
         };

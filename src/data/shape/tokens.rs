@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use super::field::Field;
 use super::{Recogniser, Record};
-use crate::args::Objective;
 use crate::model::NO_LABEL;
+use crate::objective::ExampleKind;
 
 impl Recogniser<'_> {
     pub(super) fn tokens(&self, record: Field) -> Result<Record> {
@@ -20,7 +20,7 @@ impl Recogniser<'_> {
         let masks =
             ["completion_mask", "assistant_masks", "loss_mask"].map(|name| record.filled(&[name]));
         let has_default =
-            self.objective == Objective::Pretrain || masks.iter().any(Option::is_some);
+            self.task.examples == ExampleKind::Document || masks.iter().any(Option::is_some);
         let mut labels = if has_default && record.filled(&["labels"]).is_none() {
             bytemuck::cast_slice(&ids).to_vec()
         } else {

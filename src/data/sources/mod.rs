@@ -11,8 +11,9 @@ use serde_json::{Map, Value};
 
 use super::file::DataFile;
 use super::shape::Schema;
-use crate::args::{Data, Objective, Plan, Sources, nearest};
+use crate::args::{Data, Plan, Sources, nearest};
 use crate::bounded::{self, MAX_SETTINGS_BYTES};
+use crate::objective::{ExampleKind, Task};
 use crate::text::Role;
 use paths::{FoundFile, Listing, Search};
 
@@ -29,7 +30,7 @@ pub struct FileGroup {
 pub fn find(sources: &Sources, plan: &Plan) -> Result<Vec<FileGroup>> {
     let data = &plan.data;
     let output_dir = paths::identity(&plan.saving.output_dir);
-    let search = Search { objective: plan.objective, output_dir };
+    let search = Search { task: plan.task, output_dir };
     let mut own = gather(sources, data, &search)?;
     let trains = std::ptr::eq(sources, &data.train);
     let roles = match trains {
@@ -75,14 +76,14 @@ pub fn find(sources: &Sources, plan: &Plan) -> Result<Vec<FileGroup>> {
 fn gather(sources: &Sources, data: &Data, search: &Search) -> Result<Vec<(Listing, Schema)>> {
     let mut gathered = Vec::new();
     if !sources.files.is_empty() {
-        let layout = Schema::with_columns(&data.columns, search.objective);
+        let layout = Schema::with_columns(&data.columns, search.task);
         gathered.push((search.list(&sources.files)?, layout));
     }
     if !sources.datasets.is_empty() {
         let path = data.dataset_dir.join(INFO_FILE);
         let info = read_info(&path).with_context(|| path.display().to_string())?;
         for name in &sources.datasets {
-            let source = named(&info, name, search.objective).and_then(|(file, layout)| {
+            let source = named(&info, name, search.task).and_then(|(file, layout)| {
                 Ok((search.list(&[data.dataset_dir.join(file)])?, layout))
             });
             gathered.push(source.with_context(|| format!("{}: dataset {name:?}", path.display()))?);
@@ -114,7 +115,7 @@ fn read_info(path: &Path) -> Result<Map<String, Value>> {
     serde_json::from_str(&text).context("not a valid JSON object")
 }
 
-fn named(all: &Map<String, Value>, name: &str, objective: Objective) -> Result<(PathBuf, Schema)> {
+fn named(all: &Map<String, Value>, name: &str, task: &Task) -> Result<(PathBuf, Schema)> {
     let entry =
         all.get(name).ok_or_else(|| match nearest(name, all.keys().map(String::as_str)) {
             Some(nearest) => anyhow!("there is no such entry; did you mean {nearest:?}?"),
@@ -129,16 +130,16 @@ fn named(all: &Map<String, Value>, name: &str, objective: Objective) -> Result<(
         "it has no \"file_name\", and data is not fetched from a hub; download its files and name \
          them there",
     )?;
-    let is_dpo = matches!(objective, Objective::Dpo { .. });
+    let takes_pairs = task.examples == ExampleKind::Pair;
     ensure!(
-        is_dpo || !info.ranking,
+        takes_pairs || !info.ranking,
         "it holds preference pairs; set `stage` (or `task_type`) to dpo"
     );
 
     // As in LLaMA-Factory, these count only when `columns` names them.
     let mut layout = Schema { history: vec![], system: vec![], tools: vec![], ..Schema::default() };
     layout.query.truncate(1);
-    if !is_dpo {
+    if !takes_pairs {
         layout.chosen.clear();
     }
     if info.columns.contains_key("prompt") && !info.columns.contains_key("messages") {
@@ -146,7 +147,7 @@ fn named(all: &Map<String, Value>, name: &str, objective: Objective) -> Result<(
     }
     for (part, column) in info.columns {
         let names = match part.as_str() {
-            "prompt" if objective == Objective::Pretrain => &mut layout.text,
+            "prompt" if task.examples == ExampleKind::Document => &mut layout.text,
             "prompt" => &mut layout.prompt,
             "query" => &mut layout.query,
             "response" => &mut layout.response,

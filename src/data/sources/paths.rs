@@ -9,10 +9,10 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 
 use super::INFO_FILE;
-use crate::args::Objective;
 use crate::bounded;
 use crate::data::file::DataFile;
 use crate::data::read::Format;
+use crate::objective::{ExampleKind, Task};
 
 /// Any of these shows that a folder holds a run, a model, an adapter or a cache.
 const SIGNS: [&str; 8] = [
@@ -73,7 +73,7 @@ pub struct Listing {
 }
 
 pub struct Search {
-    pub objective: Objective,
+    pub task: &'static Task,
     pub output_dir: Option<FileId>,
 }
 
@@ -165,8 +165,9 @@ impl Search {
             return self.enter(&path, walk);
         }
         // Beside conversations, a text file is a README or a licence.
-        let counts =
-            |format: &Format| *format != Format::Text || self.objective == Objective::Pretrain;
+        let counts = |format: &Format| {
+            *format != Format::Text || self.task.examples == ExampleKind::Document
+        };
         let Some(format) = Format::of(&path).filter(counts) else { return Ok(()) };
         if path.ends_with(INFO_FILE) || self.is_result(&path) || holds_settings(&path) {
             return Ok(());

@@ -1,50 +1,40 @@
-//! A run, from its folder to its result.
+//! The training loop.
 //!
-//! `start` finds where it stands, and `home` what it may write; `step` makes one update; `watch` acts
-//! on the guard's verdicts, and `audit` settles the doubtful ones; `reloading` brings the base back;
-//! `scoring` evaluates; `answering` generates; `saving` writes and restores checkpoints, and `result`
-//! the adapter or model; `ranks` keeps several processes alike. This file is the loop over them.
-//!
-//! Every rank runs the same loop. All have the same scores and norms, so all decide alike; whatever
-//! only one rank can know is shared before it decides anything. Only rank 0 touches `output_dir`.
+//! Every rank runs the same loop. All see the same losses and norms, so all decide alike; what only
+//! one rank knows is broadcast before it decides anything. Only rank 0 touches `output_dir`.
 
-mod answering;
-mod audit;
-mod home;
-mod order;
-mod progress;
+mod evaluator;
+mod guard;
+mod loader;
+mod output_dir;
 mod ranks;
-mod reloading;
+mod replay;
+pub(super) mod replica;
 mod result;
-mod saving;
-mod scoring;
+mod saver;
 mod start;
-mod step;
-mod watch;
-
-use std::time::Instant;
+pub(super) mod state;
+pub(super) mod step;
 
 use anyhow::{Result, bail, ensure};
 
-use super::engine::Engine;
-use super::guard::PROBE_STEPS;
 use super::setup::Setup;
-use super::work::Work;
 use crate::args::Interval;
-use crate::backend::Device;
-use crate::dist::Group;
-use crate::report::{Reporter, Status};
-use crate::store::checkpoint::Checkpoint;
+use crate::report::Status;
 use crate::store::run_folder::RunFolder;
-use order::Order;
-use progress::Progress;
+use evaluator::Evaluator;
+use guard::{Guard, Health};
+use loader::DataLoader;
 pub use ranks::{compare_arguments, plan_memory};
-use scoring::References;
+use replica::Replica;
+use saver::Saver;
 pub use start::{earlier_commit, keep_global_batch};
-use watch::{Health, Integrity};
+use step::TrainStep;
+
+const STEPS_BETWEEN_DEVICE_CHECKS: u64 = 1000;
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum RunEnd {
     Finished,
     /// The run saved its state and stopped for this signal. The sentence says how to go on.
     Signal(i32, String),
@@ -52,132 +42,118 @@ pub enum Ending {
 
 pub struct Run<'a> {
     setup: &'a Setup,
-    reporter: &'a mut Reporter,
-    group: &'a Group,
-    /// On rank 0.
-    folder: Option<RunFolder>,
-    device: Device,
-    engine: Engine,
-    progress: Progress,
-    order: Order,
-    references: References,
-    integrity: Integrity,
-    /// On rank 0, the checkpoint that it resumed from, which may lie outside the folder.
-    resumed: Option<Checkpoint>,
-    /// A later step's examples, packed while the device was busy.
-    upcoming: Option<(u64, Work)>,
-    /// When a save last failed, until one succeeds.
-    failed_save: Option<Instant>,
-    /// The untrained model's loss on the audit's examples, once an audit has needed it.
-    starting_loss: Option<f64>,
-    /// Whether the starting weights stand in for the trained ones just now.
-    is_at_start: bool,
-    peak_flops: Option<f64>,
-    planned_bytes: u64,
-    /// When the command began, until the first step has been timed against it.
-    began: Option<Instant>,
+    replica: Replica<'a>,
+    step: TrainStep,
+    saver: Saver<'a>,
 }
 
-impl<'a> Run<'a> {
+impl Run<'_> {
     /// Runs to the end, or until a rank gets a signal.
-    pub fn complete(mut self) -> Result<Ending> {
-        let ending = self.work().map_err(|error| {
-            self.keep_folder();
-            self.name_good_checkpoint(error)
-        });
-        let folder = self.folder.as_mut();
-        match &ending {
-            Ok(Ending::Finished) => self.reporter.refresh(Status::Finished, folder),
-            Ok(Ending::Signal(_, why)) => self.reporter.refresh(Status::Stopped(why), folder),
-            Err(error) => self.reporter.refresh(Status::Failed(&format!("{error:#}")), folder),
+    pub fn complete(mut self) -> Result<RunEnd> {
+        let end = self.train_and_evaluate();
+        let Self { setup, mut replica, mut saver, .. } = self;
+        let end = end.map_err(|error| saver.name_healthy_checkpoint(&mut replica, error));
+        let folder = saver.folder.as_mut();
+        match &end {
+            Ok(RunEnd::Finished) => replica.reporter.refresh(Status::Finished, folder),
+            Ok(RunEnd::Signal(_, why)) => replica.reporter.refresh(Status::Stopped(why), folder),
+            Err(error) => replica.reporter.refresh(Status::Failed(&format!("{error:#}")), folder),
         }
-        if self.setup.plan.run.train && matches!(ending, Ok(Ending::Finished)) {
-            self.folder.iter_mut().try_for_each(RunFolder::finish)?;
+        if setup.plan.run.train && matches!(end, Ok(RunEnd::Finished)) {
+            saver.folder.iter_mut().try_for_each(RunFolder::finish)?;
             // A script that goes on would take what is in `output_dir` for this run's result.
-            if let Some(refuge) = self.refuge() {
+            if let Some(fallback) = saver.fallback_dir() {
                 bail!(
                     "{} was removed, or taken by another run. The result was saved in {} instead",
-                    self.setup.plan.saving.output_dir.display(),
-                    refuge.display()
+                    setup.plan.saving.output_dir.display(),
+                    fallback.display()
                 );
             }
         }
-        ending
+        end
     }
 
-    fn work(&mut self) -> Result<Ending> {
-        self.check_device()?;
-        self.load_references()?;
-        if !self.setup.plan.run.train {
-            self.evaluate()?;
-            self.predict()?;
-            return self.answer_questions();
-        }
-        while self.progress.step < self.setup.steps.total && !self.progress.stopped_early {
-            if let Some(signal) = self.group.signal()? {
-                return Ok(Ending::Signal(signal, self.save_and_stop()?));
+    fn train_and_evaluate(&mut self) -> Result<RunEnd> {
+        self.replica.check_device()?;
+        let [train, eval, test] =
+            loader::load_splits(self.setup, &mut self.replica, &mut self.saver)?;
+        let evaluator = Evaluator::new(self.setup, eval, test);
+        if let Some(train) = train {
+            if let Some(signal) = self.train(DataLoader::new(self.setup, train), &evaluator)? {
+                return Ok(RunEnd::Signal(signal, self.saver.save_and_stop(&mut self.replica)?));
             }
-            if !self.progress.has_baseline {
-                self.take_baseline()?;
+            ensure!(
+                self.replica.state.updates > 0,
+                "every step was skipped, so nothing was trained"
+            );
+            self.step.report_throughput(&mut self.replica);
+            self.saver.save_result(&mut self.replica)?;
+        } else {
+            evaluator.evaluate(&mut self.replica)?;
+        }
+        evaluator.predict(&mut self.replica, self.saver.folder.as_mut())
+    }
+
+    /// Returns the signal that interrupted it, if one did.
+    fn train(&mut self, mut loader: DataLoader, evaluator: &Evaluator) -> Result<Option<i32>> {
+        let mut guard = Guard::new(self.setup, &loader.split);
+        while self.replica.state.step < self.setup.steps.total && !self.replica.state.stopped_early
+        {
+            let replica = &mut self.replica;
+            if let Some(signal) = replica.group.signal()? {
+                return Ok(Some(signal));
             }
-            let applied = self.step()?;
-            self.after_step(applied)?;
+            if !replica.state.has_baseline {
+                if replica.state.rollbacks == 0 {
+                    evaluator.evaluate(replica)?;
+                }
+                guard.assess(replica, false)?;
+                replica.state.has_baseline = true;
+            }
+            let applied = self.step.run(replica, |step| loader.samples(step));
+            if self.step.replayer.has_given_up() {
+                // No doubtful update was applied, so the state before this step is worth keeping.
+                self.saver.try_save(replica, replica.state.updates == 0, false)?;
+            }
+            let applied = applied?;
+            if !applied {
+                guard::count_skip(replica, &loader.name_records(replica.state.step - 1))?;
+            }
+            self.after_step(&mut guard, evaluator, applied)?;
         }
-        ensure!(self.progress.updates > 0, "every step was skipped, so nothing was trained");
-        self.save_result()?;
-        self.predict()?;
-        self.answer_questions()
+        Ok(None)
     }
 
-    /// Measures the model as the run found it.
-    fn take_baseline(&mut self) -> Result<()> {
-        if self.progress.rollbacks == 0 {
-            self.evaluate()?;
-        }
-        self.probe(false)?;
-        self.progress.has_baseline = true;
-        Ok(())
-    }
-
-    fn after_step(&mut self, applied: bool) -> Result<()> {
-        let (plan, steps, step) = (&self.setup.plan, self.setup.steps, self.progress.step);
-        let evaluation = &plan.evaluation;
-        let last = step == steps.total;
-        let waited =
-            if evaluation.every == Interval::Epoch { steps.epoch(step) } else { step as f64 };
-        let evaluates =
-            last || (steps.is_due(evaluation.every, step) && waited >= evaluation.delay);
-        let earlier_best = self.reporter.state().best().cloned();
-        let improved = evaluates && self.evaluate_and_compare()?;
-        let ends = last || self.progress.stopped_early;
+    /// Evaluates, probes and saves, each when it is due.
+    fn after_step(
+        &mut self,
+        guard: &mut Guard,
+        evaluator: &Evaluator,
+        applied: bool,
+    ) -> Result<()> {
+        let Self { setup: Setup { plan, steps, .. }, replica, saver, .. } = self;
+        let step = replica.state.step;
+        let earlier_best = replica.reporter.state().best().cloned();
+        let improved = evaluator.is_due(step) && evaluator.evaluate_and_compare(replica)?;
+        let ends = step == steps.total || replica.state.stopped_early;
         let saves = steps.is_due(plan.saving.every, step)
             || (ends && plan.saving.every != Interval::Never)
-            || (improved && evaluation.load_best_at_end);
-
-        let doubts = !applied || self.progress.guard.alarmed() || PROBE_STEPS.contains(&step);
-        let mut health = if saves || ends || doubts { self.probe(ends)? } else { Health::Unknown };
-        let gave_cause = self.progress.rollbacks > 0 || self.progress.guard.ends_above_its_start();
-        if ends && gave_cause && plan.run.divergence_guard && !matches!(health, Health::Diverged(_))
-        {
-            health = self.audit()?.map_or(health, Health::Diverged);
+            || (improved && plan.evaluation.load_best_at_end);
+        let probes = saves || ends || !applied || replica.state.detector.wants_probe(step);
+        let health = if probes { guard.assess(replica, ends)? } else { Health::Unknown };
+        if saves || ends || step.is_multiple_of(STEPS_BETWEEN_DEVICE_CHECKS) {
+            replica.check_device()?;
         }
-        if saves || ends || step.is_multiple_of(watch::STEPS_BETWEEN_DEVICE_CHECKS) {
-            self.check_device()?;
+        if let Health::Diverged(evidence) = health {
+            return guard.roll_back(replica, saver, &evidence);
         }
-        match health {
-            Health::Diverged(evidence) => {
-                self.keep_folder();
-                self.roll_back(&evidence)
+        if saves || saver.should_retry(replica.group)? {
+            let saved = saver.try_save(replica, health == Health::Healthy, improved)?;
+            // Weights that were not saved cannot be the result.
+            if !saved && plan.evaluation.load_best_at_end && !ends {
+                replica.reporter.set_best(earlier_best);
             }
-            _ if saves || self.should_retry_save()? => {
-                self.try_save(health == Health::Healthy, improved)?;
-                // Weights that were not saved cannot be the result.
-                if self.failed_save.is_some() && evaluation.load_best_at_end && !ends {
-                    self.reporter.set_best(earlier_best);
-                }
-                Ok(())
-            }
-            _ => Ok(()),
         }
+        Ok(())
     }
 }

@@ -1,14 +1,14 @@
 //! What the ranks must have in common: their arguments, their inputs, one memory plan, and always
 //! the same weights.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
-use super::Run;
+use super::replica::Replica;
 use crate::args::Plan;
-use crate::dist::{Group, name_ranks};
+use crate::dist::{ProcessGroup, name_ranks};
 use crate::train::checksum::hash_views;
 use crate::train::hardware::Hardware;
 use crate::train::memory::Forecast;
@@ -27,7 +27,7 @@ const LOCAL_KEYS: [&str; 7] = [
 ];
 
 /// Refuses ranks that would not take the same decisions, or two that would use one GPU.
-pub fn compare_arguments(plan: &Plan, hardware: &Hardware, group: &Group) -> Result<()> {
+pub fn compare_arguments(plan: &Plan, hardware: &Hardware, group: &ProcessGroup) -> Result<()> {
     let mut keys: BTreeMap<String, Value> = serde_json::from_str(&plan.to_json())?;
     keys.retain(|key, _| {
         !LOCAL_KEYS.contains(&key.as_str()) && !LOCAL_ENDINGS.iter().any(|it| key.ends_with(it))
@@ -44,7 +44,7 @@ pub fn compare_arguments(plan: &Plan, hardware: &Hardware, group: &Group) -> Res
     group.require_same(facts)?;
 
     let mut users = BTreeMap::new();
-    for (rank, gpu) in group.gather(gpu)?.into_iter().enumerate() {
+    for (rank, gpu) in group.all_gather(gpu)?.into_iter().enumerate() {
         if let Some(first) = gpu.and_then(|gpu| users.insert(gpu, rank)) {
             bail!(
                 "ranks {first} and {rank} would use the same GPU, and each needs its own; lower \
@@ -56,55 +56,47 @@ pub fn compare_arguments(plan: &Plan, hardware: &Hardware, group: &Group) -> Res
 }
 
 /// The plan of the rank with the least memory.
-pub fn plan_memory(setup: &Setup, group: &Group) -> Result<Forecast> {
+pub fn plan_memory(setup: &Setup, group: &ProcessGroup) -> Result<Forecast> {
     let planner = setup.planner();
     let own = planner.plan()?;
-    let all = group.gather((planner.budget.unwrap_or(u64::MAX), own.plan))?;
+    let all = group.all_gather((planner.budget.unwrap_or(u64::MAX), own.plan))?;
     let tightest = all.into_iter().min_by_key(|&(budget, _)| budget);
     planner.forecast(tightest.map_or(own.plan, |(_, plan)| plan))
 }
 
-impl Run<'_> {
-    /// This rank's device, as a message should name it.
-    pub(super) fn device_name(&self) -> String {
-        match self.group.seat.ranks {
-            1 => self.device.name(),
-            _ => format!("{} of {}", self.setup.hardware.name(), self.group.name()),
-        }
+/// The files' fingerprints only sample the weights, so the loaded ones are compared in full.
+pub fn compare_loaded_model(replica: &mut Replica) -> Result<()> {
+    if replica.group.world.size == 1 {
+        return Ok(());
     }
+    let mut views = replica.engine.model.frozen_bytes(&replica.device);
+    views.push(replica.engine.model.trainable.values);
+    let hash = hash_views(&mut replica.device, &views)?.to_hex();
+    let loaded = [("the loaded model".into(), format!("#{}", &hash[..16]))];
+    // A failing device can look like another model.
+    replica
+        .group
+        .require_same(loaded.into())
+        .or_else(|other| replica.check_device().and(Err(other)))
+}
 
-    /// The files' fingerprints only sample the weights, so the loaded ones are compared in full.
-    pub(super) fn compare_loaded_model(&mut self) -> Result<()> {
-        if self.group.seat.ranks == 1 {
-            return Ok(());
-        }
-        let mut views = self.engine.model.frozen_bytes(&self.device);
-        views.push(self.engine.model.trainable.values);
-        let hash = hash_views(&mut self.device, &views)?.to_hex();
-        let loaded = [("the loaded model".into(), format!("#{}", &hash[..16]))];
-        // A failing device can look like another model.
-        self.group.require_same(loaded.into()).or_else(|other| self.check_device().and(Err(other)))
+/// Ranks that have drifted apart would each be training another model.
+pub fn compare_weights(replica: &mut Replica) -> Result<()> {
+    if replica.group.world.size == 1 {
+        return Ok(());
     }
-
-    /// Ranks that have drifted apart would each be training another model.
-    pub(super) fn compare_weights(&mut self) -> Result<()> {
-        if self.group.seat.ranks == 1 {
-            return Ok(());
-        }
-        let own = hash_views(&mut self.device, &[self.engine.model.trainable.values])?;
-        let all = self.group.gather(*own.as_bytes())?;
-        let holders = |hash| all.iter().filter(|&other| other == hash).count();
-        let distinct: BTreeSet<_> = all.iter().collect();
-        // In a tie, rank 0's counts as the common one.
-        let common = distinct.into_iter().max_by_key(|&hash| (holders(hash), *hash == all[0]));
-        let odd: Vec<usize> = (0..all.len()).filter(|&rank| Some(&all[rank]) != common).collect();
-        ensure!(
-            odd.is_empty(),
-            "after step {}, the weights of {} differ from those of the other ranks, so they were \
+    let own = hash_views(&mut replica.device, &[replica.engine.model.trainable.values])?;
+    let all = replica.group.all_gather(*own.as_bytes())?;
+    let holders = |hash| all.iter().filter(|&other| other == hash).count();
+    // In a tie, rank 0's counts as the common one.
+    let common = all.iter().max_by_key(|&hash| (holders(hash), *hash == all[0], hash));
+    let odd: Vec<usize> = (0..all.len()).filter(|&rank| Some(&all[rank]) != common).collect();
+    ensure!(
+        odd.is_empty(),
+        "after step {}, the weights of {} differ from those of the other ranks, so they were \
              not saved. A device is at fault; test each with `trainer doctor`",
-            self.progress.step,
-            name_ranks(&odd)
-        );
-        Ok(())
-    }
+        replica.state.step,
+        name_ranks(&odd)
+    );
+    Ok(())
 }

@@ -2,32 +2,26 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
 
-use super::Run;
-use crate::backend::Device;
-use crate::dist::Phase;
+use super::replica::Replica;
 use crate::model::Model;
 use crate::model::checkpoint::{WEIGHT_FILES, index_name};
 use crate::model::hub::{
     ADAPTER_CONFIG, ADAPTER_FILES, ADDED_TOKENS, CHAT_TEMPLATE, GENERATION_CONFIG, SPECIAL_TOKENS,
     TEMPLATE_RECORD, TOKENIZER_CONFIG, VOCABULARIES,
 };
-use crate::report::{Best, EventKind};
 use crate::store::adapter::{self, Origin};
 use crate::store::checkpoint::Checkpoint;
-use crate::store::durable::{file_names, parent_of};
-use crate::store::ownership::private_folder;
+use crate::store::durable::{file_names, free_space};
 use crate::store::{plain, text_files};
+use crate::train::engine::TrainingEngine;
 use crate::train::setup::Setup;
 
 /// What another program needs to use the weights: the adapter or model, its tokenizer and template.
-pub(super) fn write(
-    folder: &Path,
-    setup: &Setup,
-    model: &Model,
-    device: &mut Device,
-) -> Result<()> {
+pub(super) fn write(folder: &Path, setup: &Setup, replica: &mut Replica) -> Result<()> {
+    let Replica { device, engine: TrainingEngine { model, .. }, .. } = replica;
     let full = model.spec.lora().is_none();
     if full {
         plain::write_trained(folder, setup.base.folder(), device, model)?;
@@ -65,59 +59,30 @@ pub(super) fn names(setup: &Setup) -> Vec<PathBuf> {
     names.into_iter().map(PathBuf::from).collect()
 }
 
-impl Run<'_> {
-    /// Writes the adapter or model into `output_dir`, or elsewhere rather than lose it.
-    pub(super) fn save_result(&mut self) -> Result<()> {
-        if self.setup.plan.evaluation.load_best_at_end {
-            self.load_best()?;
-        }
-        self.group.enter(Phase::Saving);
-        self.compare_weights()?;
-        self.keep_folder();
-        let Some(folder) = &mut self.folder else { return Ok(()) };
-        if !self.progress.has_moved {
-            self.reporter.say("warning: No step had both a gradient and a learning rate above zero, so nothing was learned.");
-        }
-        let seconds = self.reporter.state().train_runtime;
-        self.reporter.add_result("train_flops_per_second", self.progress.useful_flops / seconds);
-        self.peak_flops
-            .into_iter()
-            .for_each(|peak| self.reporter.add_result("peak_flops_per_second", peak));
-
-        let mut fill = |into: &Path| write(into, self.setup, &self.engine.model, &mut self.device);
-        let Err(error) = folder.publish(&mut fill) else { return Ok(()) };
-        for parent in [&std::env::temp_dir(), parent_of(folder.path())] {
-            if let Ok(spare) = private_folder(parent, "trainer-result-")
-                && fill(spare.path()).is_ok()
-            {
-                bail!("{error:#}. The result was saved in {} instead", spare.keep().display());
-            }
-        }
-        Err(error)
-    }
-
-    /// Keeps the last weights if the best checkpoint is gone, since they are better than none.
-    fn load_best(&mut self) -> Result<()> {
-        let best = self.reporter.state().best().filter(|best| best.step != self.progress.step);
-        let Some(Best { step, checkpoint: noted, .. }) = best.cloned() else { return Ok(()) };
-        let beside_resumed = self.resumed.as_ref().and_then(|resumed| resumed.path.parent());
-        let folders = [self.output_dir()].into_iter().chain(beside_resumed);
-        let paths =
-            folders.map(|folder| Checkpoint::path_in(folder, step)).chain(noted.map(Into::into));
-        let found = paths
-            .filter(|_| self.group.leads())
-            .find_map(|path| self.of_this_run(Checkpoint::open(&path).ok()?));
-        if self.group.lead(|| Ok(found.is_some()))? {
-            self.restore(found.as_ref().map(|(checkpoint, _)| checkpoint))?;
-            self.reporter.say(format!("The result is the best model, of step {step}."));
-        } else {
-            let message = format!(
-                "The best checkpoint, of step {step}, is missing or damaged, so the result is the last \
-                 step's model."
-            );
-            self.reporter.event(self.progress.step, EventKind::FailedSave, message);
-            self.reporter.set_best(None);
-        }
-        Ok(())
-    }
+/// Refuses a run whose result and checkpoints would not fit on the disk.
+pub(super) fn check_disk_space(setup: &Setup, model: &Model) -> Result<()> {
+    let saving = &setup.plan.saving;
+    let Some(free) = free_space(&saving.output_dir) else { return Ok(()) };
+    let tokenizer = setup.template.iter().flat_map(|template| template.tokenizer().files());
+    let tokenizer: u64 = tokenizer.filter_map(|file| Some(file.metadata().ok()?.len())).sum();
+    let weights = model.trainable.count() as u64;
+    let of_adapter = model.spec.lora().map(|lora| adapter::saved_bytes(model, lora));
+    let result = tokenizer + of_adapter.unwrap_or(weights * model.spec.compute.bytes() as u64);
+    let checkpoint = result + 12 * weights;
+    // Even a run that saves none of its own needs one when it is stopped.
+    let saves = setup.steps.occurrences(saving.every).max(1);
+    // A new checkpoint is written before an old one goes.
+    let most_at_once = saving.total_limit.map_or(saves, |limit| saves.min(limit as u64 + 1));
+    let needed = result.saturating_add(checkpoint.saturating_mul(most_at_once));
+    let replaced: u64 = Checkpoint::all_in(&saving.output_dir)?.iter().map(Checkpoint::bytes).sum();
+    ensure!(
+        needed <= free + replaced,
+        "{} has room for {}, and the run needs {}: its result, and {most_at_once} checkpoints of {} \
+         at a time. Free some space, choose another output_dir, or lower save_total_limit",
+        saving.output_dir.display(),
+        ByteSize(free + replaced),
+        ByteSize(needed),
+        ByteSize(checkpoint)
+    );
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Finds out where a run stands, and brings the device to that point.
+//! Starts a run: finds an earlier start of it in `output_dir`, and loads the weights or a checkpoint.
 //!
 //! Nothing in `output_dir` is changed until the weights have loaded, so bad input costs no results.
 
@@ -8,44 +8,50 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::home::Clearance;
-use super::progress::{self, Progress};
-use super::{Integrity, Order, References, Run};
+use super::Run;
+use super::output_dir::Cleanup;
+use super::ranks::compare_loaded_model;
+use super::replica::Replica;
+use super::result::check_disk_space;
+use super::saver::{Saver, restore};
+use super::state::{self, RunState};
+use super::step::TrainStep;
 use crate::args::{Plan, Resume};
 use crate::backend::Device;
-use crate::dist::{Group, Phase};
+use crate::dist::{ProcessGroup, RankPhase};
 use crate::model::checkpoint::Checkpoint as TensorFiles;
 use crate::model::{Model, Spec, Storage, Trained, read_json};
-use crate::report::{PREDICTION_FILE, Reporter, TrainerState};
-use crate::store::checkpoint::Checkpoint;
+use crate::report::{PREDICTION_FILE, Reporter, STATE_FILE, TrainerState};
+use crate::store::checkpoint::{Checkpoint, WHOLE_LOG};
+use crate::store::durable::parent_of;
 use crate::store::ownership::set_aside;
 use crate::store::run_folder::{Identity, RunFolder};
-use crate::train::engine::{Engine, MemoryPlan};
+use crate::train::engine::MemoryPlan;
 use crate::train::setup::Setup;
 
 const TRAINING_DATA: &str = "the training data";
 const CONTINUED: &str = "the checksum of the continued adapter";
 const WEIGHTS: &str = "the model's weights";
 /// Known once the base has been read whole. Until then `WEIGHTS` is a sample.
-const ALL_WEIGHTS: &str = "the checksum of the model's weights";
+pub(super) const ALL_WEIGHTS: &str = "the checksum of the model's weights";
 
 /// What rank 0 finds in `output_dir`.
 #[derive(Default)]
-struct Standing {
+struct EarlierRun {
     folder: Option<RunFolder>,
     is_finished: bool,
-    resumed: Option<(Checkpoint, Progress)>,
-    clearance: Clearance,
+    resumed: Option<(Checkpoint, RunState)>,
+    cleanup: Cleanup,
 }
 
-impl Standing {
+impl EarlierRun {
     fn find(
         setup: &Setup,
         identity: &mut Identity,
-        group: &Group,
+        group: &ProcessGroup,
         reporter: &mut Reporter,
     ) -> Result<Self> {
-        let (plan, saving) = (&setup.plan, &setup.plan.saving);
+        let plan @ Plan { saving, .. } = &setup.plan;
         let mut folder = RunFolder::lock(&saving.output_dir)?;
         let mut resumed = None;
         if plan.run.train {
@@ -69,8 +75,8 @@ impl Standing {
             folder.measure(sums.collect());
         }
         let checkpoint = resumed.as_ref().map(|(checkpoint, _)| checkpoint);
-        let clearance = Clearance::find(&mut folder, setup, identity, checkpoint, reporter)?;
-        Ok(Self { folder: Some(folder), is_finished: false, resumed, clearance })
+        let cleanup = Cleanup::find(&mut folder, setup, identity, checkpoint, reporter)?;
+        Ok(Self { folder: Some(folder), is_finished: false, resumed, cleanup })
     }
 }
 
@@ -88,142 +94,121 @@ impl<'a> Run<'a> {
     pub fn start(
         setup: &'a Setup,
         memory: MemoryPlan,
-        mut device: Device,
-        group: &'a Group,
+        device: Device,
+        group: &'a ProcessGroup,
         reporter: &'a mut Reporter,
         began: Instant,
     ) -> Result<Option<Self>> {
-        group.enter(Phase::Starting);
-        let (plan, mut identity) = (&setup.plan, identify(setup, group)?);
-        let standing = group.leads().then(|| Standing::find(setup, &mut identity, group, reporter));
-        let Standing { folder, is_finished, resumed, clearance } =
-            standing.transpose()?.unwrap_or_default();
+        group.enter(RankPhase::Starting);
+        let plan = &setup.plan;
+        let mut identity = identify(setup, group)?;
+        let found =
+            group.is_main().then(|| EarlierRun::find(setup, &mut identity, group, reporter));
+        let EarlierRun { mut folder, is_finished, resumed, cleanup } =
+            found.transpose()?.unwrap_or_default();
         let (resumed, earlier) = resumed.unzip();
-        let (is_finished, earlier) = group.lead(|| Ok((is_finished, earlier)))?;
+        let (is_finished, earlier) = group.on_main(|| Ok((is_finished, earlier)))?;
         if is_finished {
             return Ok(None);
         }
 
         let resumes = earlier.is_some();
-        let mut progress =
-            earlier.unwrap_or_else(|| Progress::new(setup, identity.clone(), memory));
-        progress.process_batch = plan.run.global_batch(1);
-        progress.base_commit = setup.base.commit().map(str::to_owned);
+        let mut state = earlier.unwrap_or_else(|| RunState::new(setup, identity.clone(), memory));
+        state.process_batch = plan.run.global_batch(1);
+        state.base_commit = setup.base.commit().map(str::to_owned);
         // An earlier release knew fewer keys.
-        let known = std::mem::replace(&mut progress.identity, identity.clone());
-        progress.identity.0.extend(known.0);
+        let known = std::mem::replace(&mut state.identity, identity.clone());
+        state.identity.0.extend(known.0);
         // The earlier plan gives the earlier bits.
-        if progress.memory != memory
-            && group.gather(setup.planner().allows(progress.memory)?)?.contains(&false)
+        if state.memory != memory
+            && group.all_gather(setup.planner().allows(state.memory)?)?.contains(&false)
         {
-            progress.memory = memory;
+            state.memory = memory;
         }
-        let engine = allocate(setup, &progress, &mut device)?;
-        let mut run = Self {
-            integrity: Integrity::default(),
-            order: Order::default(),
-            references: References::default(),
-            upcoming: None,
-            failed_save: None,
-            starting_loss: None,
-            is_at_start: false,
-            peak_flops: None,
-            planned_bytes: setup.planner().forecast(progress.memory)?.total(),
-            began: Some(began),
-            resumed: None,
-            setup,
-            reporter,
-            group,
-            folder,
-            device,
-            engine,
-            progress,
-        };
-        run.check_disk_space()?;
-        run.load_base()?;
-        run.load_starting_adapter()?;
-        run.compare_loaded_model()?;
-        let mut state = TrainerState::new(setup.steps.total);
-        if let Some(checkpoint) = &resumed {
-            run.reporter.say(format!("Resuming from {}.", checkpoint.path.display()));
+        let planned_bytes = setup.planner().forecast(state.memory)?.total();
+        let mut replica =
+            Replica::allocate(plan, Some(setup), &setup.job, group, reporter, device, state)?;
+        if plan.run.train && group.is_main() {
+            check_disk_space(setup, &replica.engine.model)?;
         }
+        replica.load_start()?;
+        compare_loaded_model(&mut replica)?;
+        let mut log = TrainerState::new(setup.steps.total);
+        resumed
+            .iter()
+            .for_each(|it| replica.reporter.say(format!("Resuming from {}.", it.path.display())));
         if resumes {
-            state = run.restore(resumed.as_ref())?;
+            log = restore(&mut replica, resumed.as_ref())?;
         }
-        resumed.iter().for_each(|checkpoint| run.complete_log(&mut state, checkpoint));
-        run.resumed = resumed;
+        if resumed.as_ref().is_some_and(|it| !complete_log(&mut log, it, &plan.saving.output_dir)) {
+            replica.reporter.say(
+                "note: The start of the log stayed in the folder that this checkpoint came from, so \
+                 the reports begin later. Training is not affected.",
+            );
+        }
 
         group.barrier()?;
-        if let Some(folder) = &mut run.folder {
-            clearance.make_way(folder, run.reporter)?;
+        if let Some(folder) = &mut folder {
+            cleanup.apply(folder, replica.reporter)?;
             if plan.run.train {
-                let (resume, step) = (&plan.saving.resume, run.progress.step);
+                let resume = &plan.saving.resume;
                 // Otherwise the same command again would continue from what the user went back on.
                 if newly_named(folder, &identity, resume).is_some() {
                     let all = Checkpoint::all_in(folder.path())?;
-                    all.iter()
-                        .filter(|it| it.step() > step)
-                        .try_for_each(|it| set_aside(&it.path).map(drop))?;
+                    let mut later = all.iter().filter(|it| it.step() > replica.state.step);
+                    later.try_for_each(|it| set_aside(&it.path).map(drop))?;
                 }
-                folder.begin(&run.progress.identity, setup.base.commit(), resume.path())?;
+                folder.begin(&replica.state.identity, setup.base.commit(), resume.path())?;
             }
         }
-        run.reporter.open(state, run.folder.as_mut())?;
-        if let Some(name) = run.reporter.log_name() {
-            group.log_ending_in(run.output_dir().join(name));
+        replica.reporter.open(log, folder.as_mut())?;
+        let saver = Saver::new(setup, folder, resumed);
+        if let Some(name) = replica.reporter.log_name() {
+            group.log_ending_in(saver.output_dir().join(name));
         }
-        Ok(Some(run))
-    }
-
-    /// Loads the base model, with adapters that change nothing yet.
-    pub(super) fn load_base(&mut self) -> Result<()> {
-        self.group.enter(Phase::LoadingWeights);
-        let model = &mut self.engine.model;
-        let found = load(model, &mut self.device, self.setup, self.group)?;
-        ensure!(
-            *self.progress.identity.0.entry(ALL_WEIGHTS.into()).or_insert(found.clone()) == found,
-            "the model's weights in {} have changed since this run began; restore them, or choose \
-             another output_dir",
-            self.setup.base.folder().display()
-        );
-        model.trainable.initialize(&mut self.device, self.setup.plan.run.seed)
-    }
-
-    /// Follows [`Self::load_base`], and completes the state before step 1.
-    pub(super) fn load_starting_adapter(&mut self) -> Result<()> {
-        self.load_continued_adapter()?;
-        self.engine.moments.iter().try_for_each(|moments| moments.reset(&mut self.device))
-    }
-
-    pub(super) fn load_continued_adapter(&mut self) -> Result<()> {
-        let Some((adapter, _)) = &self.setup.continued else { return Ok(()) };
-        adapter.load(&mut self.device, &self.engine.model)
+        let planned_bytes = setup.hardware.is_gpu().then_some(planned_bytes);
+        let step = TrainStep::new(setup.steps, Some(began), planned_bytes);
+        Ok(Some(Self { setup, replica, step, saver }))
     }
 }
 
+/// Gives a checkpoint's log its start, from whichever file near it has that. False if none has.
+fn complete_log(log: &mut TrainerState, checkpoint: &Checkpoint, output_dir: &Path) -> bool {
+    let folders = [parent_of(&checkpoint.path), output_dir];
+    let siblings = folders.iter().flat_map(|it| Checkpoint::paths_in(it).unwrap_or_default());
+    let logs = [checkpoint.path.clone()].into_iter().chain(siblings).map(|it| it.join(WHOLE_LOG));
+    let files = logs.chain(folders.map(|folder| folder.join(STATE_FILE)));
+    log.complete(files.filter_map(|file| read_json(&file).ok()))
+}
+
 /// Returns the checksum of the base's weights.
-fn load(model: &mut Model, device: &mut Device, setup: &Setup, group: &Group) -> Result<String> {
-    let transfer = group.meter();
-    let mut show = |done, total| transfer.show("loading weights", done, total);
+pub(super) fn load_weights(
+    model: &mut Model,
+    device: &mut Device,
+    setup: &Setup,
+    group: &ProcessGroup,
+) -> Result<String> {
+    let progress = group.progress();
+    let mut show = |done, total| progress.show("loading weights", done, total);
     Ok(short(model.load(device, setup.base.folder(), &mut show)?.to_string()))
 }
 
 /// The same checksum, from a load that keeps nothing.
-fn sum_weights(setup: &Setup, group: &Group) -> Result<String> {
-    let (dry, job) = (&mut Device::dry(), &setup.job);
+fn sum_weights(setup: &Setup, group: &ProcessGroup) -> Result<String> {
+    let dry = &mut Device::dry();
+    let job = &setup.job;
     let spec = Spec { storage: Storage::Dense, trained: Trained::Nothing, ..job.spec.clone() };
-    load(&mut Model::allocate(dry, job.architecture.clone(), &spec)?, dry, setup, group)
-}
-
-pub(super) fn allocate(setup: &Setup, progress: &Progress, device: &mut Device) -> Result<Engine> {
-    let job = if progress.widened { setup.job.widened() } else { setup.job.clone() };
-    Engine::allocate(device, &job, progress.memory)
+    load_weights(&mut Model::allocate(dry, job.architecture.clone(), &spec)?, dry, setup, group)
 }
 
 /// A run that goes on with another number of ranks keeps the batch that it began with, as long as
 /// the batch of one process is still what it was. `trainer check` passes a group of one.
-pub fn keep_global_batch(setup: &mut Setup, group: &Group, reporter: &mut Reporter) -> Result<()> {
-    let earlier = group.lead(|| Ok(earlier_global_batch(setup)))?;
+pub fn keep_global_batch(
+    setup: &mut Setup,
+    group: &ProcessGroup,
+    reporter: &mut Reporter,
+) -> Result<()> {
+    let earlier = group.on_main(|| Ok(earlier_global_batch(setup)))?;
     let Some(batch) = earlier.filter(|&batch| batch != setup.global_batch) else { return Ok(()) };
     reporter.say(format!(
         "note: The run began with another number of ranks, and keeps its global batch of {batch} \
@@ -235,19 +220,19 @@ pub fn keep_global_batch(setup: &mut Setup, group: &Group, reporter: &mut Report
 
 /// The commit that an earlier start of this run took its base from. The Hub's `main` may have moved.
 pub fn earlier_commit(plan: &Plan) -> Option<String> {
-    let named = plan.saving.resume.path().map(|path| path.join(progress::FILE));
-    let named = named.and_then(|file| read_json::<Progress>(&file).ok());
-    let named = named.map(|progress| (progress.identity, progress.base_commit));
+    let named = plan.saving.resume.path().map(|path| path.join(state::FILE));
+    let named = named.and_then(|file| read_json::<RunState>(&file).ok());
+    let named = named.map(|state| (state.identity, state.base_commit));
     let (earlier, commit) = named.or_else(|| RunFolder::peek(&plan.saving.output_dir))?;
     commit.filter(|_| Identity(plan.identity()).difference(&earlier).is_none())
 }
 
 fn earlier_global_batch(setup: &Setup) -> Option<usize> {
-    let (plan, saving) = (&setup.plan, &setup.plan.saving);
+    let plan @ Plan { saving, .. } = &setup.plan;
     let train = setup.data.train.as_ref().filter(|_| plan.run.train)?;
     let mut paths = Vec::from_iter(saving.resume.path().map(Path::to_owned));
     paths.extend(Checkpoint::paths_in(&saving.output_dir).unwrap_or_default());
-    let earlier: Progress = paths.iter().find_map(|it| read_json(&it.join(progress::FILE)).ok())?;
+    let earlier: RunState = paths.iter().find_map(|it| read_json(&it.join(state::FILE)).ok())?;
     let mut identity = Identity(plan.identity());
     identity.0.insert(TRAINING_DATA.into(), short(train.fingerprint()));
     let goes_on = identity.difference(&earlier.identity).is_none()
@@ -256,7 +241,7 @@ fn earlier_global_batch(setup: &Setup) -> Option<usize> {
 }
 
 /// Data and weights count by their contents, wherever they lie, and all ranks must have the same.
-fn identify(setup: &Setup, group: &Group) -> Result<Identity> {
+fn identify(setup: &Setup, group: &ProcessGroup) -> Result<Identity> {
     let mut contents = BTreeMap::new();
     let mut add = |key: &str, hash: String| contents.insert(key.to_owned(), short(hash));
     let base = setup.base.folder();
@@ -301,15 +286,15 @@ fn newly_named<'a>(
     resume.path().filter(|path| !folder.has_resumed_from(identity, path))
 }
 
-fn read_named(path: &Path, identity: &Identity) -> Result<(Checkpoint, Progress)> {
-    let cure = "to train on from its weights alone, give it as adapter_name_or_path instead";
-    let unusable = || format!("cannot resume from {}; {cure}", path.display());
-    let (checkpoint, progress) =
-        Checkpoint::open(path).and_then(progress::read).with_context(unusable)?;
-    if let Some(difference) = identity.difference(&progress.identity) {
-        bail!("{} belongs to a different run: {difference}; {cure}", path.display());
+fn read_named(path: &Path, identity: &Identity) -> Result<(Checkpoint, RunState)> {
+    let hint = "to train on from its weights alone, give it as adapter_name_or_path instead";
+    let unusable = || format!("cannot resume from {}; {hint}", path.display());
+    let (checkpoint, state) =
+        Checkpoint::open(path).and_then(state::read).with_context(unusable)?;
+    if let Some(difference) = identity.difference(&state.identity) {
+        bail!("{} belongs to a different run: {difference}; {hint}", path.display());
     }
-    Ok((checkpoint, progress))
+    Ok((checkpoint, state))
 }
 
 /// The checkpoint to continue from: the one asked for, or else the newest that is intact.
@@ -318,12 +303,12 @@ fn find_checkpoint(
     identity: &Identity,
     resume: &Resume,
     reporter: &mut Reporter,
-) -> Result<Option<(Checkpoint, Progress)>> {
+) -> Result<Option<(Checkpoint, RunState)>> {
     if newly_named(folder, identity, resume).is_none() && folder.may_hold(identity) {
         for path in Checkpoint::paths_in(folder.path())? {
             let opened = Checkpoint::open(&path);
             opened.iter().try_for_each(Checkpoint::check_version)?;
-            match opened.and_then(progress::read) {
+            match opened.and_then(state::read) {
                 Ok(found) if identity.difference(&found.1.identity).is_none() => {
                     return Ok(Some(found));
                 }

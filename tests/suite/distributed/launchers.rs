@@ -1,24 +1,24 @@
 //! Ranks that another launcher starts.
 
 use trainer::args::Plan;
-use trainer::dist::{Machine, Role, Seat};
+use trainer::dist::{Machine, ProcessRole, World};
 
 use super::*;
 
 const SHORT: &str = "--max_steps 3";
 
 /// On a machine with four GPUs.
-fn role(flags: &str, variables: &str) -> anyhow::Result<Role> {
+fn role(flags: &str, variables: &str) -> anyhow::Result<ProcessRole> {
     let launch = Plan::from_flags(flags.split_whitespace()).unwrap().launch;
     let variable = |name: &str| {
         let mut pairs = variables.split_whitespace().filter_map(|pair| pair.split_once('='));
         pairs.find(|pair| pair.0 == name).map(|pair| pair.1.to_owned())
     };
-    Role::from_variables(&launch, &variable, || Ok(4))
+    ProcessRole::from_variables(&launch, &variable, || Ok(4))
 }
 
 #[test]
-fn each_launcher_s_variables_give_the_rank_its_seat() {
+fn each_launcher_s_variables_give_the_rank_and_world_size() {
     let slurm = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=5 SLURM_NTASKS=7 SLURM_LOCALID=1 \
                  SLURM_NODEID=2 SLURM_STEP_TASKS_PER_NODE=2(x2),3 \
                  SLURM_STEP_NODELIST=rack[2-3]-gpu[07-09,12],other";
@@ -34,14 +34,14 @@ fn each_launcher_s_variables_give_the_rank_its_seat() {
         (open_mpi, None, None),
         ("PMI_RANK=5 PMI_SIZE=7 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=3", None, None),
     ] {
-        let Role::Rank(place) = role("--nproc 3", variables).unwrap() else {
+        let ProcessRole::Rank(config) = role("--nproc 3", variables).unwrap() else {
             panic!("{variables}")
         };
         assert_eq!(
-            [place.seat, place.local],
-            [(5, 7), (1, 3)].map(|(rank, ranks)| Seat { rank, ranks })
+            [config.world, config.local],
+            [(5, 7), (1, 3)].map(|(rank, size)| World { rank, size })
         );
-        assert_eq!((place.master_addr.as_deref(), place.master_port), (address, port));
+        assert_eq!((config.master_addr.as_deref(), config.master_port), (address, port));
     }
 }
 
@@ -49,11 +49,11 @@ fn each_launcher_s_variables_give_the_rank_its_seat() {
 fn a_batch_script_is_no_rank_and_one_task_a_machine_starts_that_machine_s_ranks() {
     let job = "SLURM_PROCID=1 SLURM_NTASKS=2 SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=1(x2)";
     for step in ["", "SLURM_STEP_ID=4294967290", "SLURM_STEP_ID=0 SLURM_PTY_PORT=1"] {
-        assert_eq!(role("", &format!("{job} {step}")).unwrap(), Role::Alone);
+        assert_eq!(role("", &format!("{job} {step}")).unwrap(), ProcessRole::Single);
     }
-    let machine = Machine { node: Seat { rank: 1, ranks: 2 }, processes: 4 };
+    let machine = Machine { node: World { rank: 1, size: 2 }, processes: 4 };
     let found = role("--nproc auto", &format!("{job} SLURM_STEP_ID=0")).unwrap();
-    assert_eq!(found, Role::Launcher(machine));
+    assert_eq!(found, ProcessRole::Launcher(machine));
     let refusal = |variables| role("", variables).unwrap_err().to_string();
     assert_says(&refusal("RANK=two WORLD_SIZE=3"), "RANK is \"two\"");
     assert_says(&refusal("RANK=3 WORLD_SIZE=3"), "rank 3 of 3");

@@ -5,6 +5,7 @@ mod dora;
 mod dpo;
 mod full;
 mod matrix;
+mod objectives;
 mod tokens;
 
 use std::path::{Path, PathBuf};

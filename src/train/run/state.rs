@@ -3,18 +3,20 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use crate::args::{LossScale, Schedule};
 use crate::model::read_json;
 use crate::store::checkpoint::Checkpoint;
 use crate::store::run_folder::Identity;
-use crate::train::engine::MemoryPlan;
-use crate::train::guard::Guard;
+use crate::train::divergence::DivergenceDetector;
+use crate::train::engine::{MemoryPlan, StepGradients};
 use crate::train::scaler::Scaler;
+use crate::train::schedule::Steps;
 use crate::train::setup::Setup;
 
 pub const FILE: &str = "progress.json";
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Progress {
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RunState {
     pub identity: Identity,
     /// The base's commit on the Hub.
     pub base_commit: Option<String>,
@@ -30,9 +32,10 @@ pub struct Progress {
     /// Whether any update had both a gradient and a learning rate.
     pub has_moved: bool,
     pub scaler: Scaler,
-    /// Whether an fp16 run has moved to bf16.
-    pub widened: bool,
-    pub guard: Guard,
+    #[serde(rename = "widened")]
+    pub switched_to_bf16: bool,
+    #[serde(rename = "guard")]
+    pub detector: DivergenceDetector,
     /// Each halves the learning rate.
     pub rollbacks: u32,
     /// Half the highest rate that led to a rollback, so that a warm-up cannot climb to it again.
@@ -43,36 +46,37 @@ pub struct Progress {
     pub useful_flops: f64,
 }
 
-impl Progress {
+impl RunState {
     pub fn new(setup: &Setup, identity: Identity, memory: MemoryPlan) -> Self {
-        let plan = &setup.plan;
         Self {
             identity,
             base_commit: setup.base.commit().map(str::to_owned),
             memory,
-            process_batch: plan.run.global_batch(1),
+            process_batch: setup.plan.run.global_batch(1),
             global_batch: setup.global_batch,
-            step: 0,
-            updates: 0,
-            has_baseline: false,
-            has_moved: false,
-            scaler: Scaler::new(&plan.loss_scale),
-            widened: false,
-            guard: Guard::default(),
-            rollbacks: 0,
-            rate_ceiling: None,
-            skips_in_a_row: 0,
-            evaluations_without_gain: 0,
-            stopped_early: false,
-            useful_flops: 0.0,
+            scaler: Scaler::new(&setup.plan.loss_scale),
+            ..Self::default()
         }
     }
 
     /// The rate of the step that follows `finished` steps, as the rollbacks so far have lowered it.
-    pub fn learning_rate(&self, setup: &Setup, finished: u64) -> f64 {
-        let scheduled = setup.steps.learning_rate(&setup.plan.schedule, finished);
+    pub fn learning_rate(&self, steps: Steps, schedule: &Schedule, finished: u64) -> f64 {
+        let scheduled = steps.learning_rate(schedule, finished);
         (scheduled * 0.5f64.powi(self.rollbacks as i32))
             .min(self.rate_ceiling.unwrap_or(f64::INFINITY))
+    }
+
+    pub fn count_update(&mut self, gradients: &StepGradients, rate: f64, loss_scale: &LossScale) {
+        self.updates += 1;
+        self.has_moved |= rate > 0.0 && gradients.norm > 0.0;
+        self.skips_in_a_row = 0;
+        self.detector.record(gradients.summary.loss, gradients.norm);
+        self.scaler.count_clean_step(loss_scale);
+    }
+
+    /// The checkpoint with its state, if it is intact and belongs to this run.
+    pub fn read_own(&self, checkpoint: Checkpoint) -> Option<(Checkpoint, Self)> {
+        read(checkpoint).ok().filter(|(_, it)| self.identity.difference(&it.identity).is_none())
     }
 
     /// The same run before its first step.
@@ -81,9 +85,9 @@ impl Progress {
     }
 }
 
-/// Verifies a checkpoint, and gives it with its progress.
-pub fn read(checkpoint: Checkpoint) -> Result<(Checkpoint, Progress)> {
+/// Verifies a checkpoint, and gives it with its state.
+pub fn read(checkpoint: Checkpoint) -> Result<(Checkpoint, RunState)> {
     checkpoint.verify()?;
-    let progress = read_json(&checkpoint.path.join(FILE))?;
-    Ok((checkpoint, progress))
+    let state = read_json(&checkpoint.path.join(FILE))?;
+    Ok((checkpoint, state))
 }

@@ -1,17 +1,25 @@
 //! A set of examples, packed on the host into the micro-batches that the engine runs.
 
-use super::objective::Score;
-use super::split::{deal, micro_batches};
+use super::split::{balance, micro_batches};
 use crate::data::Example;
-use crate::dist::Seat;
-use crate::model::Architecture;
+use crate::dist::World;
 use crate::model::decoder::Batch;
+use crate::model::{Architecture, Sequence};
+use crate::objective::Score;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Item<'a> {
+pub struct Sample<'a> {
     pub example: Example<'a>,
-    /// DPO's reference cross-entropies.
+    /// Its cross-entropies under the reference model, if the objective has one.
     pub reference: [f64; 2],
+}
+
+impl<'a> Sample<'a> {
+    /// With a label on every token.
+    pub fn text(ids: &'a [u32]) -> Self {
+        let example = Example::Single(Sequence { ids, labels: bytemuck::cast_slice(ids) });
+        Self { example, reference: [0.0; 2] }
+    }
 }
 
 /// What a step's dropout masks follow from, beside the tokens.
@@ -22,11 +30,11 @@ pub fn dropout_key(seed: u64, step: u64) -> u64 {
 
 pub struct MicroBatch {
     pub batch: Batch,
-    /// For each sequence, its example's place in the work, and its own place in the example.
+    /// For each sequence, its example's place in the step, and its own place in the example.
     pub owners: Vec<(usize, usize)>,
 }
 
-pub struct Work {
+pub struct StepBatch {
     /// This rank's share, which may be empty. The other fields cover all ranks.
     pub micro_batches: Vec<MicroBatch>,
     /// One for each example, with all filled in that needs no pass.
@@ -34,39 +42,41 @@ pub struct Work {
     pub tokens: u64,
 }
 
-impl Work {
+impl StepBatch {
     pub fn pack(
         architecture: &Architecture,
-        items: &[Item<'_>],
+        samples: &[Sample<'_>],
         most_tokens: usize,
-        seat: Seat,
+        world: World,
         dropout_key: Option<u64>,
     ) -> Self {
-        let sizes: Vec<usize> = items.iter().map(|item| item.example.tokens()).collect();
-        let own = deal(&sizes, seat.ranks).swap_remove(seat.rank);
+        let sizes: Vec<usize> = samples.iter().map(|sample| sample.example.tokens()).collect();
+        let own = balance(&sizes, world.size).swap_remove(world.rank);
         let own_sizes: Vec<usize> = own.iter().map(|&index| sizes[index]).collect();
         let pack = |members: Vec<usize>| {
-            let (mut batch, mut owners) = (Batch::default(), Vec::new());
+            let mut batch = Batch::default();
+            let mut owners = Vec::new();
             for member in members.into_iter().map(|place| own[place]) {
-                for (side, sequence) in items[member].example.sequences().enumerate() {
+                for (side, sequence) in samples[member].example.sequences().enumerate() {
                     batch.push(architecture, sequence, dropout_key);
                     owners.push((member, side));
                 }
             }
             MicroBatch { batch: batch.sharing_prefixes(), owners }
         };
-        let blank = |item: &Item<'_>| {
-            let sequences = || item.example.sequences();
-            let targets = sequences().map(|sequence| sequence.targets().count()).sum();
-            let scored_rows = match architecture.z_loss_weight {
-                0.0 => targets,
-                _ => sequences().map(|sequence| sequence.ids.len() - 1).sum(),
-            };
-            Score { reference: item.reference, targets, scored_rows, ..Score::default() }
+        let blank = |sample: &Sample<'_>| {
+            let mut score = Score { reference: sample.reference, ..Score::default() };
+            for (side, sequence) in sample.example.sequences().enumerate() {
+                score.targets[side] = sequence.targets().count();
+                let has_z_loss = architecture.z_loss_weight != 0.0;
+                score.scored_rows +=
+                    if has_z_loss { sequence.ids.len() - 1 } else { score.targets[side] };
+            }
+            score
         };
         Self {
             micro_batches: micro_batches(&own_sizes, most_tokens).into_iter().map(pack).collect(),
-            blank_scores: items.iter().map(blank).collect(),
+            blank_scores: samples.iter().map(blank).collect(),
             tokens: sizes.iter().sum::<usize>() as u64,
         }
     }

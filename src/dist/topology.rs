@@ -8,7 +8,7 @@ use crate::args::{Launch, Nproc};
 
 /// Set by our own launcher, to its process id and a random name for the job.
 pub(super) const LAUNCHER: &str = "TRAINER_LAUNCHER";
-/// torchrun's names for a [`Seat`] and its counterpart on the machine, which our launcher sets too.
+/// torchrun's names for a [`World`] and its counterpart on the machine, which our launcher sets too.
 pub(super) const TORCH: [&str; 4] = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"];
 const OPEN_MPI: [&str; 4] = [
     "OMPI_COMM_WORLD_RANK",
@@ -29,20 +29,20 @@ const JOB_NAMES: [&str; 6] = [
 
 type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-/// One of `ranks` processes.
+/// A rank, and the world size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Seat {
+pub struct World {
     pub rank: usize,
-    pub ranks: usize,
+    pub size: usize,
 }
 
-impl Seat {
-    pub const ALONE: Self = Self { rank: 0, ranks: 1 };
+impl World {
+    pub const SINGLE: Self = Self { rank: 0, size: 1 };
 }
 
 /// A rank's part of its machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Share {
+pub struct MachineShare {
     /// Its place among the machine's GPUs.
     pub gpu: usize,
     /// How many ranks may run on the same cores, and how many use the same memory.
@@ -50,7 +50,7 @@ pub struct Share {
     pub on_memory: usize,
 }
 
-impl Share {
+impl MachineShare {
     /// For the first of `ranks` that have a machine to themselves.
     pub fn first_of(ranks: usize) -> Self {
         Self { gpu: 0, on_cores: ranks, on_memory: ranks }
@@ -59,10 +59,10 @@ impl Share {
 
 /// A rank of a run with several.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Place {
-    pub seat: Seat,
+pub struct RankConfig {
+    pub world: World,
     /// Among the ranks of its machine.
-    pub local: Seat,
+    pub local: World,
     pub master_addr: Option<String>,
     pub master_port: Option<u16>,
     /// A stated `ddp_timeout`.
@@ -77,18 +77,18 @@ pub struct Place {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Machine {
     /// Among the machines.
-    pub node: Seat,
+    pub node: World,
     pub processes: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Role {
-    Alone,
+pub enum ProcessRole {
+    Single,
     Launcher(Machine),
-    Rank(Place),
+    Rank(RankConfig),
 }
 
-impl Role {
+impl ProcessRole {
     /// `gpus` counts the GPUs that the run may use, and is called only for `--nproc auto`.
     pub fn find(launch: &Launch, gpus: impl FnOnce() -> Result<usize>) -> Result<Self> {
         Self::from_variables(launch, &|name| std::env::var(name).ok(), gpus)
@@ -100,21 +100,21 @@ impl Role {
         gpus: impl FnOnce() -> Result<usize>,
     ) -> Result<Self> {
         let variable: Variables = &|name| variables(name).filter(|value| !value.trim().is_empty());
-        let mut node = Seat { rank: launch.node_rank, ranks: launch.nnodes };
-        if let Some((seat, local)) = seats(variable)?.filter(|(seat, _)| seat.ranks > 1) {
+        let mut node = World { rank: launch.node_rank, size: launch.nnodes };
+        if let Some((world, local)) = worlds(variable)?.filter(|(world, _)| world.size > 1) {
             // Another launcher that starts one process a machine leaves the rest to `--nproc`.
-            let fans_out = local.ranks == 1 && launch.nproc != Nproc::Count(1);
+            let fans_out = local.size == 1 && launch.nproc != Nproc::Count(1);
             if !fans_out || variable(LAUNCHER).is_some() {
-                return Ok(Self::Rank(Place::new(seat, local, launch, variable)?));
+                return Ok(Self::Rank(RankConfig::new(world, local, launch, variable)?));
             }
-            node = seat;
+            node = world;
         }
         let processes = match launch.nproc {
             Nproc::Count(count) => count,
             Nproc::Auto => gpus()?.max(1),
         };
-        Ok(match node.ranks * processes {
-            1 => Self::Alone,
+        Ok(match node.size * processes {
+            1 => Self::Single,
             _ => Self::Launcher(Machine { node, processes }),
         })
     }
@@ -122,15 +122,15 @@ impl Role {
     /// How many ranks the run has in all, and how many on this machine.
     pub fn ranks(&self) -> (usize, usize) {
         match self {
-            Self::Alone => (1, 1),
-            Self::Launcher(Machine { node, processes }) => (node.ranks * processes, *processes),
-            Self::Rank(place) => (place.seat.ranks, place.local.ranks),
+            Self::Single => (1, 1),
+            Self::Launcher(Machine { node, processes }) => (node.size * processes, *processes),
+            Self::Rank(config) => (config.world.size, config.local.size),
         }
     }
 }
 
-impl Place {
-    fn new(seat: Seat, local: Seat, launch: &Launch, variable: Variables) -> Result<Self> {
+impl RankConfig {
+    fn new(world: World, local: World, launch: &Launch, variable: Variables) -> Result<Self> {
         let slurm_host = || Some(first_host(&variable("SLURM_STEP_NODELIST")?));
         // Jobs that share a machine must not share a port.
         let slurm_port =
@@ -145,7 +145,7 @@ impl Place {
         }
         let launchers = [LAUNCHER, "TORCHELASTIC_RUN_ID", OPEN_MPI[0], MPICH[0]];
         Ok(Self {
-            seat,
+            world,
             local,
             master_addr: (launch.master_addr.clone())
                 .or_else(|| variable("MASTER_ADDR"))
@@ -158,13 +158,13 @@ impl Place {
     }
 
     pub(super) fn is_on_one_machine(&self) -> bool {
-        self.local.ranks == self.seat.ranks
+        self.local.size == self.world.size
     }
 }
 
-/// The seats in the run and on the machine. The innermost launcher counts, since `srun` may start
+/// The rank in the run and on the machine. The innermost launcher counts, since `srun` may start
 /// `mpirun` or `torchrun`.
-fn seats(variable: Variables) -> Result<Option<(Seat, Seat)>> {
+fn worlds(variable: Variables) -> Result<Option<(World, World)>> {
     // `srun --mpi=pmi2` sets MPICH's first two as well, so MPICH is known by its third.
     let named = [(TORCH, 0), (OPEN_MPI, 0), (MPICH, 2)];
     let found = named
@@ -180,18 +180,18 @@ fn seats(variable: Variables) -> Result<Option<(Seat, Seat)>> {
         ],
         None => return Ok(None),
     };
-    let seat = Seat { rank: rank?.unwrap_or(0), ranks: ranks?.unwrap_or(1) };
+    let world = World { rank: rank?.unwrap_or(0), size: ranks?.unwrap_or(1) };
     let local_rank = local_rank?.unwrap_or(0);
-    let local = Seat { rank: local_rank, ranks: local_ranks?.unwrap_or(1) };
+    let local = World { rank: local_rank, size: local_ranks?.unwrap_or(1) };
     ensure!(
-        seat.rank < seat.ranks && seat.ranks <= 1 << 20,
+        world.rank < world.size && world.size <= 1 << 20,
         "the launcher's variables make this process rank {} of {}; see {} and {}",
-        seat.rank,
-        seat.ranks,
+        world.rank,
+        world.size,
         TORCH[0],
         TORCH[1]
     );
-    Ok(Some((seat, local)))
+    Ok(Some((world, local)))
 }
 
 fn number(variable: Variables, name: &str) -> Result<Option<usize>> {
@@ -223,7 +223,8 @@ fn slurm_tasks_here(variable: Variables) -> Option<usize> {
 
 /// The first of a list of hosts such as `rack[2-3]-gpu[07-09,12],other`.
 fn first_host(list: &str) -> String {
-    let (mut host, mut in_brackets, mut skipping) = (String::new(), false, false);
+    let mut host = String::new();
+    let (mut in_brackets, mut skipping) = (false, false);
     for letter in list.chars() {
         match letter {
             '[' | ']' => (in_brackets, skipping) = (letter == '[', false),

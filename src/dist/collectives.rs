@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::nccl::{self, ADVICE, NO_PEER_TO_PEER};
 use super::wire::add;
-use super::{Group, Phase, Seat};
+use super::{ProcessGroup, RankPhase, World};
 use crate::backend::{Collective, DType, Device, Matrix, Purpose};
 
 /// The most numbers that rank 0 takes from all CPU ranks at a time.
@@ -16,21 +16,18 @@ fn advice() -> String {
     format!("the links between the GPUs failed ({ADVICE})")
 }
 
-impl Group {
+impl ProcessGroup {
     /// Links the ranks' devices and tests the links. Returns a warning if they needed a restart.
     pub fn connect(&self, device: &mut Device) -> Result<Option<String>> {
         let Some(channel) = &self.channel else { return Ok(None) };
-        channel.pulse.follow(device.calls(), device.has_communicator());
+        channel.activity.follow(device.calls(), device.has_communicator());
         if device.has_communicator() {
             self.require_same([("NCCL's version".into(), device.communicator_version()?)].into())?;
         }
         self.link_and_test(device).inspect_err(|error| {
             if device.has_communicator() && nccl::may_use_peer_to_peer() && !channel.has_ended() {
-                channel.restart_without_peer_to_peer(format!(
-                    "{}: {}",
-                    self.name(),
-                    error.root_cause()
-                ));
+                let cause = format!("{}: {}", self.name(), error.root_cause());
+                channel.restart_without_peer_to_peer(cause);
             }
         })?;
         Ok(nccl::cause_of_restart().map(|cause| {
@@ -44,40 +41,39 @@ impl Group {
     }
 
     fn link_and_test(&self, device: &mut Device) -> Result<()> {
-        let Seat { rank, ranks } = self.seat;
+        let World { rank, size } = self.world;
         if device.has_communicator() {
-            let invitation = self.lead(|| device.unique_id())?;
-            self.enter(Phase::Connecting);
-            device.init_rank(&invitation, rank, ranks).with_context(advice)?;
+            let id = self.on_main(|| device.unique_id())?;
+            self.enter(RankPhase::Connecting);
+            device.init_rank(&id, rank, size).with_context(advice)?;
             self.barrier()?;
         }
-        self.enter(Phase::TestingLinks);
+        self.enter(RankPhase::TestingLinks);
         let view = device.allocate(Purpose::Staging, 1, TESTED_FLOATS, DType::F32)?;
         let pattern = |factor| (0..TESTED_FLOATS).map(move |at| ((at % 7 + 1) * factor) as f32);
         device.upload(view, &pattern(rank % 4 + 1).collect::<Vec<_>>())?;
         self.collective(device, Collective::AllReduce, view)?;
-        let expected = pattern((0..ranks).map(|rank| rank % 4 + 1).sum());
+        let expected = pattern((0..size).map(|rank| rank % 4 + 1).sum());
         ensure!(
             device.download::<f32>(view)?.into_iter().eq(expected),
             "a test sum over all ranks came out wrong"
         );
         device.free(view)?;
         self.barrier()?;
-        self.enter(Phase::Starting);
+        self.enter(RankPhase::Starting);
         Ok(())
     }
 
     /// Runs in place on a float32 vector. The ranks should arrive together, as they do after any
     /// exchange: the watchdog cannot tell waiting inside NCCL from being stuck.
     pub fn collective(&self, device: &mut Device, kind: Collective, view: Matrix) -> Result<()> {
-        let (Some(channel), Seat { rank, ranks }) = (&self.channel, self.seat) else {
-            return Ok(());
-        };
+        let Some(channel) = &self.channel else { return Ok(()) };
+        let World { rank, size } = self.world;
         if device.has_communicator() {
             return device.collective(kind, view).with_context(advice);
         }
-        let part = if kind == Collective::AllGather { view.cols / ranks } else { view.cols };
-        let most = PIECE.div_ceil(ranks);
+        let part = if kind == Collective::AllGather { view.cols / size } else { view.cols };
+        let most = PIECE.div_ceil(size);
         for start in (0..part).step_by(most) {
             let count = most.min(part - start);
             let of =

@@ -7,7 +7,7 @@ use crate::model::Sequence;
 /// Runs can diverge before any window of losses has filled, so these steps are always probed.
 pub const PROBE_STEPS: [u64; 3] = [8, 16, 32];
 
-/// Short rows keep the probe cheap; the start of an answer shows a ruined model as well as its end.
+/// Short rows keep the probe cheap; the start of an answer shows a damaged model as well as its end.
 pub(super) const TARGETS_PER_ROW: usize = 16;
 const FEWEST_TOKENS_PER_ROW: usize = 64;
 const AUDIT_ROWS: usize = 32;

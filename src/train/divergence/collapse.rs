@@ -1,4 +1,4 @@
-//! Three kinds of ruin that can leave the loss far below its start: a relapse to chance, a collapse
+//! Three kinds of failure that can leave the loss far below its start: a relapse to chance, a collapse
 //! to token frequencies, and a loss of language under a preference objective.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use serde::{Deserialize, Serialize};
 
 use super::probe::{Margin, Probe, TARGETS_PER_ROW};
-use super::{LONG_WINDOW, SHORT_WINDOW, Verdict, median, recent_level};
+use super::{LONG_WINDOW, ProbeVerdict, SHORT_WINDOW, median, recent_level};
 
 /// Losses of a whole answer: one that is near the chance level of two classes, one that has lost a
 /// third of its probability, and one that is as good as certain. A tenth of wrong labels gives 0.33.
@@ -20,18 +20,18 @@ const RELAPSE: f64 = 4.0;
 
 const BLOWN_UP: Margin = Margin { share: 0.15, absolute: 2.0 };
 /// The norm of the trained weights grew 1 to 2.4 times in healthy trials, and 3 to 3,000 in collapses.
-const SWOLLEN: f64 = 5.0;
+const NORM_GROWTH: f64 = 5.0;
 /// A collapsed model still makes a little use of its input.
 const NEAR_FREQUENCIES: f64 = 0.85;
 
-/// On SmolLM2, DPO that left sound answers raised the loss on plain text by 0.6, and DPO that left
-/// nonsense by 3.7 or more.
+/// On SmolLM2, preference tuning that left sound answers raised the loss on plain text by 0.6, and
+/// runs that left nonsense by 3.7 or more.
 const WORSE_TEXT: Margin = Margin { share: 0.25, absolute: 1.0 };
-const RUINED_TEXT: Margin = Margin { share: 0.5, absolute: 2.0 };
+const MUCH_WORSE_TEXT: Margin = Margin { share: 0.5, absolute: 2.0 };
 
 /// What is measured beside a probe.
 #[derive(Clone, Copy)]
-pub struct Context {
+pub struct ProbeContext {
     /// The examples in a step.
     pub batch: usize,
     /// How many tokens the loss of a typical row is the mean of.
@@ -61,7 +61,7 @@ fn entropy<T: Ord>(items: impl Iterator<Item = T>) -> f64 {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Ruin {
+pub struct CollapseDetector {
     batch: usize,
     targets: f64,
     /// The recent level of the training loss: at its lowest, and at the last probe.
@@ -76,7 +76,7 @@ pub struct Ruin {
     was_certain: bool,
 }
 
-impl Ruin {
+impl CollapseDetector {
     pub fn record(&mut self, losses: &VecDeque<f64>) {
         let level = recent_level(losses);
         if let Some(steps) = CERTAIN_EXAMPLES.checked_div(self.batch) {
@@ -98,7 +98,7 @@ impl Ruin {
     }
 
     /// Takes in what was measured at a probe.
-    pub fn note(&mut self, context: Context, losses: &VecDeque<f64>) {
+    pub fn note(&mut self, context: ProbeContext, losses: &VecDeque<f64>) {
         self.batch = context.batch;
         self.targets = context.targets.min(TARGETS_PER_ROW as f64);
         self.probed_level = (!losses.is_empty()).then(|| recent_level(losses));
@@ -126,7 +126,8 @@ impl Ruin {
     /// themselves, so before the last step it must also have stayed there.
     pub fn has_relapsed(&self, losses: &VecDeque<f64>, last_step: bool) -> bool {
         let Some(lowest) = self.lowest_level.filter(|_| !losses.is_empty()) else { return false };
-        let (recent, long) = (recent_level(losses), median(losses.iter().copied()));
+        let recent = recent_level(losses);
+        let long = median(losses.iter().copied());
         let has_stayed =
             losses.len() == LONG_WINDOW && self.is_relapse(long, lowest) && recent > 0.7 * long;
         self.is_relapse(recent, lowest) && (last_step || has_stayed)
@@ -141,23 +142,23 @@ impl Ruin {
         &mut self,
         probe: &Probe,
         [first, best]: [&Probe; 2],
-        context: Context,
+        context: ProbeContext,
         relapsed: bool,
         last_step: bool,
-    ) -> Verdict {
+    ) -> ProbeVerdict {
         let loss = probe.mean();
         self.has_blown_up |= probe.is_worse(first, BLOWN_UP);
-        let is_swollen =
-            self.first_weight_norm.is_some_and(|first| context.weight_norm > SWOLLEN * first);
+        let norm_has_grown =
+            self.first_weight_norm.is_some_and(|first| context.weight_norm > NORM_GROWTH * first);
         // Data with nothing to learn, and a short run, end at that level too.
         let frequency_loss = (context.frequency_loss)
             .filter(|&level| loss * self.targets > UNSURE && loss >= NEAR_FREQUENCIES * level)
-            .filter(|_| self.has_blown_up || is_swollen);
+            .filter(|_| self.has_blown_up || norm_has_grown);
         let rows = probe.0.iter().zip(&best.0);
         let lost = rows.filter(|&(now, then)| (now - then) * self.targets > LOST).count();
         let is_broad = 4 * lost >= probe.0.len();
         let has_forgotten = is_broad && self.is_relapse(loss, best.mean());
-        // Ruin can come in the last few steps, before the training loss shows it.
+        // A relapse can come in the last few steps, before the training loss shows it.
         let least = if self.was_certain { LOST } else { UNSURE };
         let ends_in_doubt = last_step
             && is_broad
@@ -165,16 +166,18 @@ impl Ruin {
             && loss * self.targets > least;
 
         match (context.text_loss.zip(self.first_text_loss), frequency_loss) {
-            (Some((loss, was)), _) if loss.is_nan() || RUINED_TEXT.separates(loss, was) => {
-                Verdict::LostLanguage { loss, was }
+            (Some((loss, was)), _) if loss.is_nan() || MUCH_WORSE_TEXT.separates(loss, was) => {
+                ProbeVerdict::LostLanguage { loss, was }
             }
             _ if (has_forgotten && relapsed) || ends_in_doubt => {
-                Verdict::Diverged { loss, was: best.mean() }
+                ProbeVerdict::Diverged { loss, was: best.mean() }
             }
-            (_, Some(frequency_loss)) if last_step => Verdict::Collapsed { loss, frequency_loss },
-            (Some((loss, was)), _) if WORSE_TEXT.separates(loss, was) => Verdict::Doubtful,
-            _ if has_forgotten || frequency_loss.is_some() => Verdict::Doubtful,
-            _ => Verdict::Healthy,
+            (_, Some(frequency_loss)) if last_step => {
+                ProbeVerdict::Collapsed { loss, frequency_loss }
+            }
+            (Some((loss, was)), _) if WORSE_TEXT.separates(loss, was) => ProbeVerdict::Doubtful,
+            _ if has_forgotten || frequency_loss.is_some() => ProbeVerdict::Doubtful,
+            _ => ProbeVerdict::Healthy,
         }
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::panics::lock;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Phase {
+pub enum RankPhase {
     #[default]
     Starting,
     Connecting,
@@ -25,7 +25,7 @@ pub enum Phase {
     Restoring,
 }
 
-impl fmt::Display for Phase {
+impl fmt::Display for RankPhase {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(match self {
             Self::Starting => "starting",
@@ -45,8 +45,8 @@ impl fmt::Display for Phase {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Beat {
-    pub phase: Phase,
+pub struct Heartbeat {
+    pub phase: RankPhase,
     /// How much of a long task is done.
     pub percent: Option<u64>,
     /// Changes whenever the rank does any work. Its value means nothing.
@@ -58,20 +58,20 @@ pub struct Beat {
 }
 
 #[derive(Default)]
-pub struct Pulse {
-    task: Mutex<(Phase, Option<u64>)>,
+pub struct Activity {
+    task: Mutex<(RankPhase, Option<u64>)>,
     ticks: AtomicU64,
     waiting: AtomicBool,
     /// See `Device::calls`, and whether the device is a GPU.
     device: OnceLock<(Arc<AtomicU64>, bool)>,
 }
 
-impl Pulse {
-    pub fn phase(&self) -> Phase {
+impl Activity {
+    pub fn phase(&self) -> RankPhase {
         lock(&self.task).0
     }
 
-    pub fn enter(&self, phase: Phase) {
+    pub fn enter(&self, phase: RankPhase) {
         *lock(&self.task) = (phase, None);
         self.ticks.fetch_add(1, Relaxed);
     }
@@ -90,7 +90,7 @@ impl Pulse {
         self.device.get_or_init(|| (calls, is_gpu));
     }
 
-    pub fn beat(&self) -> Beat {
+    pub fn beat(&self) -> Heartbeat {
         let (calls, is_gpu) = self.device.get().map_or((0, false), |it| (it.0.load(Relaxed), it.1));
         let thread = MainThread::of(std::process::id()).unwrap_or_default();
         // A thread spins while it waits for a GPU. When the driver compiles, it takes page faults too.
@@ -99,7 +99,7 @@ impl Pulse {
         // A large file can take minutes to reach the disk, in one call.
         let flushed = if thread.state == 'D' { pages_written() } else { 0 };
         let (phase, percent) = *lock(&self.task);
-        Beat {
+        Heartbeat {
             phase,
             percent,
             progress: self.ticks.load(Relaxed) + calls + thread.faults + computed + flushed,

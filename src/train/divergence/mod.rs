@@ -1,22 +1,19 @@
 //! Tells a run that is going wrong from one that is merely noisy.
 //!
-//! The guard only judges; the loop acts. Its whole state is saved in each checkpoint, so that a
+//! The detector only judges, and the guard acts. Its whole state is saved in each checkpoint, so that a
 //! resumed run decides as an unbroken one does.
 
+mod collapse;
 mod probe;
-mod ruin;
 
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use probe::Margin;
-pub use probe::{PROBE_STEPS, Probe, audit_examples, probe_examples, shorten_for_probe};
-use ruin::Ruin;
-pub use ruin::{Context, frequency_loss};
-
-pub const MAX_ROLLBACKS: u32 = 3;
-pub const MAX_SKIPS_IN_A_ROW: u32 = 10;
+use collapse::CollapseDetector;
+pub use collapse::{ProbeContext, frequency_loss};
+use probe::{Margin, PROBE_STEPS};
+pub use probe::{Probe, audit_examples, probe_examples, shorten_for_probe};
 
 /// Steps whose median loss says where a run stands, and the fewer that say where it is heading.
 const LONG_WINDOW: usize = 32;
@@ -32,7 +29,7 @@ const DOUBLED: Margin = Margin { share: 1.0, absolute: 0.3 };
 const UNCHANGED: Margin = Margin { share: 0.03, absolute: 0.03 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Guard {
+pub struct DivergenceDetector {
     losses: VecDeque<f64>,
     first_median: Option<f64>,
     best_median: Option<f64>,
@@ -43,12 +40,12 @@ pub struct Guard {
     confirmed_norm: Option<(f64, u64)>,
     first_probe: Option<Probe>,
     best_probe: Option<Probe>,
-    #[serde(default)]
-    ruin: Ruin,
+    #[serde(default, rename = "ruin")]
+    collapse: CollapseDetector,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Verdict {
+pub enum ProbeVerdict {
     /// Worth rolling back to.
     Healthy,
     /// Worse than at its best, but within what healthy runs do.
@@ -69,7 +66,7 @@ pub enum Verdict {
     },
 }
 
-impl Guard {
+impl DivergenceDetector {
     /// Whether a finite gradient norm is so far from the usual that the step must be replayed.
     pub fn suspects(&self, norm: f64, step: u64) -> bool {
         // A model whose norms really are huge must not pay for a replay at every step.
@@ -106,17 +103,21 @@ impl Guard {
             let level = median(self.losses.iter().copied());
             self.first_median.get_or_insert(level);
             self.best_median = Some(self.best_median.map_or(level, |best| best.min(level)));
-            self.ruin.record(&self.losses);
+            self.collapse.record(&self.losses);
         }
     }
 
+    pub fn wants_probe(&self, step: u64) -> bool {
+        self.alarmed() || PROBE_STEPS.contains(&step)
+    }
+
     /// Whether the recent losses call for a probe. Harder data raises them too, so this proves nothing.
-    pub fn alarmed(&self) -> bool {
+    fn alarmed(&self) -> bool {
         let first = self.first_probe.as_ref().map(Probe::mean);
         let raised = self.loss_has_risen()
-            || self.ruin.may_have_relapsed(&self.losses)
-            || first.is_some_and(|first| self.ruin.may_be_blowing_up(&self.losses, first));
-        (self.quiet_steps == 0 && raised) || self.ruin.has_improved(&self.losses)
+            || self.collapse.may_have_relapsed(&self.losses)
+            || first.is_some_and(|first| self.collapse.may_be_blowing_up(&self.losses, first));
+        (self.quiet_steps == 0 && raised) || self.collapse.has_improved(&self.losses)
     }
 
     /// Whether the losses end well above where they began, which calls for an audit.
@@ -131,31 +132,35 @@ impl Guard {
     }
 
     /// Judges the current weights by their probe. The first probe is the untrained model's.
-    pub fn judge(&mut self, probe: Probe, context: Context, last_step: bool) -> Verdict {
-        self.ruin.note(context, &self.losses);
+    pub fn judge(&mut self, probe: Probe, context: ProbeContext, last_step: bool) -> ProbeVerdict {
+        self.collapse.note(context, &self.losses);
         let (Some(first), Some(best)) = (&self.first_probe, &self.best_probe) else {
             // JSON holds no NaN, and a model that starts with one is for the step to report.
             self.first_probe = probe.mean().is_finite().then_some(probe);
             self.best_probe = self.first_probe.clone();
-            return Verdict::Healthy;
+            return ProbeVerdict::Healthy;
         };
-        let (loss, risen) = (probe.mean(), self.loss_has_risen());
+        let loss = probe.mean();
+        let risen = self.loss_has_risen();
         // Near a loss of zero, Adam makes small spikes that heal by themselves.
         let absolute = DIVERGED.absolute.max((first.mean() - best.mean()) / 4.0);
         if (risen || last_step) && probe.is_worse(best, Margin { absolute, ..DIVERGED }) {
-            return Verdict::Diverged { loss, was: best.mean() };
+            return ProbeVerdict::Diverged { loss, was: best.mean() };
         }
         if probe.is_worse(first, if last_step { UNCHANGED } else { DOUBLED }) {
-            return Verdict::Diverged { loss, was: first.mean() };
+            return ProbeVerdict::Diverged { loss, was: first.mean() };
         }
-        let spiked = self.ruin.may_be_blowing_up(&self.losses, first.mean());
-        let relapsed = self.ruin.has_relapsed(&self.losses, last_step);
-        let verdict = match self.ruin.judge(&probe, [first, best], context, relapsed, last_step) {
-            Verdict::Healthy if HEALTHY.separates(loss, best.mean()) => Verdict::Doubtful,
-            Verdict::Healthy if UNCHANGED.separates(loss, first.mean()) => Verdict::Doubtful,
+        let spiked = self.collapse.may_be_blowing_up(&self.losses, first.mean());
+        let relapsed = self.collapse.has_relapsed(&self.losses, last_step);
+        let verdict = match self.collapse.judge(&probe, [first, best], context, relapsed, last_step)
+        {
+            ProbeVerdict::Healthy if HEALTHY.separates(loss, best.mean()) => ProbeVerdict::Doubtful,
+            ProbeVerdict::Healthy if UNCHANGED.separates(loss, first.mean()) => {
+                ProbeVerdict::Doubtful
+            }
             verdict => verdict,
         };
-        if verdict != Verdict::Healthy {
+        if verdict != ProbeVerdict::Healthy {
             self.quiet_steps = if risen || relapsed || spiked { SHORT_WINDOW } else { 0 };
             return verdict;
         }
@@ -164,7 +169,7 @@ impl Guard {
         }
         if risen || relapsed {
             // The data got harder, so the old level says nothing any more.
-            self.ruin.excuse_rise();
+            self.collapse.excuse_rise();
             self.best_median = None;
             self.losses.clear();
             self.quiet_steps = LONG_WINDOW;
@@ -172,7 +177,7 @@ impl Guard {
         if loss < best.mean() {
             self.best_probe = Some(probe);
         }
-        Verdict::Healthy
+        ProbeVerdict::Healthy
     }
 }
 
@@ -206,22 +211,27 @@ mod tests {
     use super::*;
 
     /// Answers of one token, and nothing else to go by.
-    const PLAIN: Context =
-        Context { batch: 8, targets: 1.0, frequency_loss: None, weight_norm: 1.0, text_loss: None };
+    const PLAIN: ProbeContext = ProbeContext {
+        batch: 8,
+        targets: 1.0,
+        frequency_loss: None,
+        weight_norm: 1.0,
+        text_loss: None,
+    };
 
     fn uniform(loss: f64) -> Probe {
         Probe(vec![loss; 2])
     }
 
     /// A guard that began at a loss of 2 and has since trained for a while at 1.
-    fn settled() -> Guard {
-        let mut guard = Guard::default();
+    fn settled() -> DivergenceDetector {
+        let mut guard = DivergenceDetector::default();
         guard.judge(uniform(2.0), PLAIN, false);
         let mut random = ChaCha8Rng::seed_from_u64(1);
         for _ in 0..64 {
             guard.record(random.random_range(0.8..1.2), random.random_range(0.4..0.6));
         }
-        assert_eq!(guard.judge(uniform(1.0), PLAIN, false), Verdict::Healthy);
+        assert_eq!(guard.judge(uniform(1.0), PLAIN, false), ProbeVerdict::Healthy);
         guard
     }
 
@@ -235,7 +245,7 @@ mod tests {
         assert!(guard.alarmed());
         assert_eq!(
             guard.judge(uniform(1.9), PLAIN, false),
-            Verdict::Diverged { loss: 1.9, was: 1.0 }
+            ProbeVerdict::Diverged { loss: 1.9, was: 1.0 }
         );
     }
 
@@ -247,7 +257,7 @@ mod tests {
             guard.record(3.4, 0.5);
             if guard.alarmed() {
                 alarms += 1;
-                assert_eq!(guard.judge(uniform(1.02), PLAIN, false), Verdict::Healthy);
+                assert_eq!(guard.judge(uniform(1.02), PLAIN, false), ProbeVerdict::Healthy);
             }
         }
         assert_eq!(alarms, 1);
@@ -256,64 +266,64 @@ mod tests {
     #[test]
     fn a_few_bad_probe_rows_are_not_divergence() {
         let lopsided = Probe(vec![9.0, 9.0, 9.0, 9.0, 0.1, 0.1, 0.1, 0.1]);
-        assert_eq!(settled().judge(lopsided, PLAIN, true), Verdict::Doubtful);
+        assert_eq!(settled().judge(lopsided, PLAIN, true), ProbeVerdict::Doubtful);
     }
 
     #[test]
-    fn a_probe_alone_convicts_when_it_has_doubled_or_is_not_a_number() {
-        assert_eq!(settled().judge(uniform(3.0), PLAIN, false), Verdict::Doubtful);
+    fn a_probe_alone_shows_divergence_when_it_has_doubled_or_is_not_a_number() {
+        assert_eq!(settled().judge(uniform(3.0), PLAIN, false), ProbeVerdict::Doubtful);
         assert_eq!(
             settled().judge(uniform(4.1), PLAIN, false),
-            Verdict::Diverged { loss: 4.1, was: 2.0 }
+            ProbeVerdict::Diverged { loss: 4.1, was: 2.0 }
         );
         assert!(matches!(
             settled().judge(uniform(f64::NAN), PLAIN, false),
-            Verdict::Diverged { .. }
+            ProbeVerdict::Diverged { .. }
         ));
     }
 
     #[test]
     fn a_run_may_not_end_worse_than_it_began() {
-        let mut guard = Guard::default();
+        let mut guard = DivergenceDetector::default();
         guard.judge(uniform(2.0), PLAIN, false);
-        assert_eq!(guard.clone().judge(uniform(2.01), PLAIN, true), Verdict::Healthy);
+        assert_eq!(guard.clone().judge(uniform(2.01), PLAIN, true), ProbeVerdict::Healthy);
         assert_eq!(
             guard.judge(uniform(2.2), PLAIN, true),
-            Verdict::Diverged { loss: 2.2, was: 2.0 }
+            ProbeVerdict::Diverged { loss: 2.2, was: 2.0 }
         );
     }
 
     #[test]
     fn noise_near_zero_loss_is_healthy() {
-        let mut guard = Guard::default();
+        let mut guard = DivergenceDetector::default();
         guard.judge(uniform(0.001), PLAIN, false);
-        assert_eq!(guard.judge(uniform(0.02), PLAIN, true), Verdict::Healthy);
+        assert_eq!(guard.judge(uniform(0.02), PLAIN, true), ProbeVerdict::Healthy);
     }
 
     #[test]
     fn a_spike_is_divergence_only_if_it_gives_back_much_of_what_was_learned() {
-        let mut guard = Guard::default();
+        let mut guard = DivergenceDetector::default();
         guard.judge(uniform(4.0), PLAIN, false);
         guard.judge(uniform(0.03), PLAIN, false);
-        assert_eq!(guard.judge(uniform(0.6), PLAIN, true), Verdict::Doubtful);
+        assert_eq!(guard.judge(uniform(0.6), PLAIN, true), ProbeVerdict::Doubtful);
         assert_eq!(
             guard.judge(uniform(1.1), PLAIN, true),
-            Verdict::Diverged { loss: 1.1, was: 0.03 }
+            ProbeVerdict::Diverged { loss: 1.1, was: 0.03 }
         );
     }
 
     /// Trains at each loss for so many steps, with a probe at each alarm and at the end. Returns the
     /// first verdict against the run, with its step.
-    fn follow(context: Context, stretches: &[(f64, usize)]) -> Option<(usize, Verdict)> {
+    fn follow(context: ProbeContext, stretches: &[(f64, usize)]) -> Option<(usize, ProbeVerdict)> {
         let losses = Vec::from_iter(stretches.iter().flat_map(|&(loss, steps)| vec![loss; steps]));
-        let mut guard = Guard::default();
+        let mut guard = DivergenceDetector::default();
         guard.judge(uniform(losses[0]), context, false);
         losses.iter().enumerate().find_map(|(step, &loss)| {
             guard.record(loss, 0.5);
             let last = step + 1 == losses.len();
             let verdict =
                 (guard.alarmed() || last).then(|| guard.judge(uniform(loss), context, last))?;
-            (!matches!(verdict, Verdict::Healthy | Verdict::Doubtful))
+            (!matches!(verdict, ProbeVerdict::Healthy | ProbeVerdict::Doubtful))
                 .then_some((step + 1, verdict))
         })
     }
@@ -321,9 +331,9 @@ mod tests {
     #[test]
     fn a_fall_from_certainty_to_chance_is_divergence_however_long_the_answers() {
         for targets in [1.0, 2.0, 10.0] {
-            let (context, chance) = (Context { targets, ..PLAIN }, 2f64.ln() / targets);
+            let (context, chance) = (ProbeContext { targets, ..PLAIN }, 2f64.ln() / targets);
             let relapse = |steps| follow(context, &[(9.0, 10), (1e-4, 50), (chance, steps)]);
-            let verdict = Verdict::Diverged { loss: chance, was: 1e-4 };
+            let verdict = ProbeVerdict::Diverged { loss: chance, was: 1e-4 };
             assert_eq!(relapse(6), Some((66, verdict)));
             assert_eq!(relapse(1), Some((61, verdict)));
             assert!(relapse(500).is_some_and(|(step, found)| step < 90 && found == verdict));
@@ -334,16 +344,16 @@ mod tests {
 
     #[test]
     fn a_rise_that_a_probe_excused_does_not_hide_a_later_relapse() {
-        let mut guard = Guard::default();
+        let mut guard = DivergenceDetector::default();
         guard.judge(uniform(9.0), PLAIN, false);
         for (loss, probe) in [(0.03, 0.03), (0.9, 0.03)] {
             (0..40).for_each(|_| guard.record(loss, 0.5));
-            assert_eq!(guard.judge(uniform(probe), PLAIN, false), Verdict::Healthy);
+            assert_eq!(guard.judge(uniform(probe), PLAIN, false), ProbeVerdict::Healthy);
         }
         (0..40).for_each(|_| guard.record(0.7, 0.5));
         assert_eq!(
             guard.judge(uniform(0.7), PLAIN, true),
-            Verdict::Diverged { loss: 0.7, was: 0.03 }
+            ProbeVerdict::Diverged { loss: 0.7, was: 0.03 }
         );
     }
 
@@ -356,18 +366,18 @@ mod tests {
 
     #[test]
     fn ending_at_the_level_of_token_frequencies_is_a_collapse_only_after_a_blow_up() {
-        let context = Context { targets: 16.0, frequency_loss: Some(4.0), ..PLAIN };
+        let context = ProbeContext { targets: 16.0, frequency_loss: Some(4.0), ..PLAIN };
         assert_eq!(follow(context, &[(14.0, 5), (6.0, 30)]), None);
         assert_eq!(follow(context, &[(14.0, 5), (22.0, 2), (0.5, 30)]), None);
         let found = follow(context, &[(14.0, 5), (22.0, 2), (6.0, 30)]);
-        assert_eq!(found, Some((37, Verdict::Collapsed { loss: 6.0, frequency_loss: 4.0 })));
+        assert_eq!(found, Some((37, ProbeVerdict::Collapsed { loss: 6.0, frequency_loss: 4.0 })));
     }
 
     #[test]
     fn norms_are_suspect_when_far_out_or_huge_from_the_first_step() {
         assert!(!settled().suspects(4.0, 65));
         assert!(settled().suspects(6.0, 65));
-        let mut fresh = Guard::default();
+        let mut fresh = DivergenceDetector::default();
         assert!(!fresh.suspects(900.0, 1));
         assert!(fresh.suspects(200_000.0, 1));
         fresh.confirm(2000.0, 1);

@@ -1,0 +1,33 @@
+//! Supervised fine-tuning and pre-training: the mean cross-entropy of a step's targets.
+
+use super::{ExampleKind, Objective, Score, StepScale, Summary, Task, from_keys, sum};
+
+pub const SFT: Task = Task {
+    spellings: "sft|causal_lm",
+    examples: ExampleKind::Conversation,
+    keys: &[],
+    metrics: &["eval_perplexity|perplexity"],
+    objective: from_keys::<CrossEntropy>,
+};
+
+pub const PRETRAIN: Task =
+    Task { spellings: "pretrain|pt", examples: ExampleKind::Document, ..SFT };
+
+#[derive(Debug, serde::Deserialize)]
+pub struct CrossEntropy {}
+
+impl Objective for CrossEntropy {
+    fn summarize(&self, scores: &[Score]) -> Summary {
+        let mean = sum(scores, |it| it.cross_entropy[0]) / sum(scores, |it| it.targets[0] as f64);
+        let z_loss = sum(scores, |it| it.z_loss) / sum(scores, |it| it.scored_rows as f64);
+        Summary { loss: mean + z_loss, metrics: Vec::new() }
+    }
+
+    fn weights(&self, _: &Score, scale: StepScale) -> [f64; 2] {
+        [scale.per_target[0], 0.0]
+    }
+
+    fn is_cross_entropy(&self) -> bool {
+        true
+    }
+}

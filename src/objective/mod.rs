@@ -1,0 +1,139 @@
+//! Objectives: how the cross-entropies of a step's sequences become a loss.
+//!
+//! An objective is one file, with a [`Task`] that is listed in [`TASKS`].
+
+mod cross_entropy;
+mod dpo;
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+pub use cross_entropy::CrossEntropy;
+
+/// The values of `task_type`. Advice names the first task that takes a kind of example.
+pub const TASKS: &[Task] = &[cross_entropy::SFT, cross_entropy::PRETRAIN, dpo::DPO];
+
+#[derive(Debug)]
+pub struct Task {
+    /// The name and its aliases, with `|` between them.
+    pub spellings: &'static str,
+    pub examples: ExampleKind,
+    /// The keys that it reads. Under a task that does not list them, they have no effect.
+    pub keys: &'static [&'static str],
+    /// The spellings of what `metric_for_best_model` may name, beside the loss.
+    pub metrics: &'static [&'static str],
+    /// Makes the objective from the checked values of all keys.
+    pub objective: fn(&Map<String, Value>) -> Arc<dyn Objective>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum ExampleKind {
+    Conversation,
+    Document,
+    /// A prompt with a chosen and a rejected answer.
+    Pair,
+}
+
+impl Task {
+    pub fn name(&self) -> &'static str {
+        self.spellings.split('|').next().unwrap_or_default()
+    }
+}
+
+impl PartialEq for Task {
+    fn eq(&self, other: &Self) -> bool {
+        self.spellings == other.spellings
+    }
+}
+
+/// For an objective whose fields are named after its keys.
+fn from_keys<T: Objective + DeserializeOwned + 'static>(
+    keys: &Map<String, Value>,
+) -> Arc<dyn Objective> {
+    Arc::new(T::deserialize(keys).expect("the task lists the keys, and their values were checked"))
+}
+
+pub trait Objective: Debug + Send + Sync {
+    /// The loss and metrics of a set of examples, however they were cut into micro-batches.
+    fn summarize(&self, scores: &[Score]) -> Summary;
+
+    /// The derivative of the step's scaled loss by the cross-entropy of each of an example's sequences.
+    fn weights(&self, score: &Score, scale: StepScale) -> [f64; 2];
+
+    /// Whether the loss is the mean cross-entropy of the targets. Its weights are then known before
+    /// the forward pass, it includes the model's z-loss, and it has a perplexity.
+    fn is_cross_entropy(&self) -> bool {
+        false
+    }
+
+    /// The model that scores every example before training, if any.
+    fn reference(&self) -> Option<ReferenceModel> {
+        None
+    }
+
+    /// As in TRL, dropout is off for preferences: its noise would pass for one.
+    fn uses_dropout(&self) -> bool {
+        self.is_cross_entropy()
+    }
+
+    /// What the plan prints after the task's name.
+    fn describe(&self) -> String {
+        String::new()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ReferenceModel {
+    /// The policy as the run starts, a continued adapter included.
+    Start,
+    /// The base model with no adapter.
+    Base,
+}
+
+/// A forward pass's result for one example. Arrays hold its only sequence, or the chosen and the
+/// rejected.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Score {
+    /// Summed over the targets.
+    pub cross_entropy: [f64; 2],
+    /// The same under the reference model.
+    pub reference: [f64; 2],
+    pub targets: [usize; 2],
+    /// The z-loss summed over the scored rows, and their number.
+    pub z_loss: f64,
+    pub scored_rows: usize,
+}
+
+/// The loss scale, divided by the counts of the whole step.
+#[derive(Clone, Copy, Debug)]
+pub struct StepScale {
+    pub per_example: f64,
+    pub per_target: [f64; 2],
+    pub per_scored_row: f64,
+}
+
+impl StepScale {
+    pub fn new(loss_scale: f64, scores: &[Score]) -> Self {
+        Self {
+            per_example: loss_scale / scores.len() as f64,
+            per_target: [0, 1].map(|side| loss_scale / sum(scores, |it| it.targets[side] as f64)),
+            per_scored_row: loss_scale / sum(scores, |it| it.scored_rows as f64),
+        }
+    }
+}
+
+/// A loss, with metrics under the names that transformers and TRL log.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Summary {
+    pub loss: f64,
+    pub metrics: Vec<(&'static str, f64)>,
+}
+
+fn sum(scores: &[Score], term: impl Fn(&Score) -> f64) -> f64 {
+    scores.iter().map(term).sum()
+}

@@ -1,0 +1,155 @@
+//! The examples of each step, with their scores under the reference model if the objective has one.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::replica::Replica;
+use super::saver::{Saver, restore};
+use crate::data::{Dataset, epoch_order};
+use crate::model::read_json;
+use crate::objective::ReferenceModel;
+use crate::store::durable::pretty;
+use crate::train::batch::Sample;
+use crate::train::setup::Setup;
+
+pub const REFERENCE_FILE: &str = "dpo_reference.json";
+/// For each rank. Enough to fill micro-batches evenly, and few enough to show progress.
+pub const EXAMPLES_AT_A_TIME: usize = 64;
+
+/// Cross-entropies under the reference model, by the example's index.
+type ReferenceScores = BTreeMap<usize, [f64; 2]>;
+
+/// The training, evaluation or test data.
+pub struct DataSplit<'a> {
+    pub set: &'a Dataset,
+    reference: ReferenceScores,
+}
+
+impl<'a> DataSplit<'a> {
+    pub fn samples(&self, indices: impl IntoIterator<Item = usize>) -> Vec<Sample<'a>> {
+        let reference = |index| self.reference.get(&index).copied().unwrap_or_default();
+        let sample =
+            |index| Sample { example: self.set.example(index), reference: reference(index) };
+        indices.into_iter().map(sample).collect()
+    }
+}
+
+/// Keeps one epoch's order, so that a step costs the same however large the data is.
+pub struct DataLoader<'a> {
+    setup: &'a Setup,
+    pub split: DataSplit<'a>,
+    epoch: Option<u64>,
+    order: Vec<usize>,
+}
+
+impl<'a> DataLoader<'a> {
+    pub fn new(setup: &'a Setup, split: DataSplit<'a>) -> Self {
+        Self { setup, split, epoch: None, order: Vec::new() }
+    }
+
+    /// Steps count from 0.
+    pub fn samples(&mut self, step: u64) -> Vec<Sample<'a>> {
+        let indices = self.indices(step);
+        self.split.samples(indices)
+    }
+
+    /// Where a step's examples are in the data files.
+    pub fn name_records(&mut self, step: u64) -> String {
+        const MOST_NAMED: usize = 16;
+        let indices = self.indices(step);
+        let named =
+            indices.iter().take(MOST_NAMED).map(|&at| self.split.set.origin(at).to_string());
+        let more =
+            (indices.len() > MOST_NAMED).then(|| format!("{} more", indices.len() - MOST_NAMED));
+        Vec::from_iter(named.chain(more)).join("; ")
+    }
+
+    fn indices(&mut self, step: u64) -> Vec<usize> {
+        let Setup { plan, steps, global_batch, .. } = self.setup;
+        let epoch = step / steps.per_epoch;
+        if self.epoch.replace(epoch) != Some(epoch) {
+            self.order =
+                epoch_order(self.split.set.len(), plan.run.data_seed, epoch, plan.run.shuffle);
+        }
+        let start = (step % steps.per_epoch) as usize * global_batch;
+        self.order[start..self.order.len().min(start + global_batch)].to_vec()
+    }
+}
+
+/// The examples that the run trains on in its first epoch, and those that it is too short to reach.
+pub fn first_epoch(setup: &Setup, train: &Dataset) -> (Vec<usize>, Vec<usize>) {
+    let mut visited = epoch_order(train.len(), setup.plan.run.data_seed, 0, setup.plan.run.shuffle);
+    let steps = setup.steps.total.min(setup.steps.per_epoch) as usize;
+    let unvisited = visited.split_off(visited.len().min(steps * setup.global_batch));
+    (visited, unvisited)
+}
+
+/// The training, evaluation and test data. Reference scores are computed once and kept in the run's
+/// folder, so that no second model is ever in memory. A signal leaves them unfinished.
+pub fn load_splits<'a>(
+    setup: &'a Setup,
+    replica: &mut Replica,
+    saver: &mut Saver,
+) -> Result<[Option<DataSplit<'a>>; 3]> {
+    let trains = setup.plan.run.train;
+    let train = setup.data.train.as_ref().filter(|_| trains);
+    let sets = [train, setup.data.eval.as_ref(), setup.data.predict.as_ref()];
+    let Some(model) = setup.job.objective.reference() else {
+        return Ok(sets.map(|set| Some(DataSplit { set: set?, reference: BTreeMap::new() })));
+    };
+    let path = saver.output_dir().join(REFERENCE_FILE);
+    let stored = replica.group.on_main(|| Ok(read_json(&path).ok().filter(|_| trains)))?;
+    let mut stored: BTreeMap<String, ReferenceScores> = stored.unwrap_or_default();
+    let mut missing = Vec::new();
+    for (number, set) in sets.into_iter().enumerate() {
+        let Some(set) = set else { continue };
+        let partly = number == 0 && setup.steps.total < setup.steps.per_epoch;
+        let mut indices = if partly { first_epoch(setup, set).0 } else { (0..set.len()).collect() };
+        let known = stored.entry(set.fingerprint()).or_default();
+        indices.retain(|index| !known.contains_key(index));
+        missing.extend((!indices.is_empty()).then_some((set, indices)));
+    }
+    if !missing.is_empty() {
+        let has_resumed = replica.group.on_main(|| Ok(saver.resumed.is_some()))?;
+        let reloads = has_resumed || (model == ReferenceModel::Base && setup.continued.is_some());
+        match model {
+            ReferenceModel::Start if reloads => replica.load_start()?,
+            ReferenceModel::Base if reloads => replica.load_base()?,
+            _ => {}
+        }
+        for (set, indices) in missing {
+            let scores = score_reference(replica, set, &indices)?;
+            stored.entry(set.fingerprint()).or_default().extend(scores);
+        }
+        if has_resumed {
+            restore(replica, saver.resumed.as_ref())?;
+        } else if reloads {
+            replica.load_continued_adapter()?;
+        }
+        saver.ensure_folder(replica);
+        if let Some(folder) = saver.folder.as_mut().filter(|_| trains) {
+            folder.write(&[(REFERENCE_FILE, &pretty(&stored)?)])?;
+        }
+    }
+    Ok(sets
+        .map(|set| set.map(|set| DataSplit { set, reference: stored[&set.fingerprint()].clone() })))
+}
+
+fn score_reference(
+    replica: &mut Replica,
+    set: &Dataset,
+    indices: &[usize],
+) -> Result<ReferenceScores> {
+    let mut split = DataSplit { set, reference: BTreeMap::new() };
+    let progress = replica.group.progress();
+    for some in indices.chunks(EXAMPLES_AT_A_TIME * replica.group.world.size) {
+        if replica.plan.run.train && replica.group.signal()?.is_some() {
+            break;
+        }
+        progress.show("scoring the reference", split.reference.len() as u64, indices.len() as u64);
+        let scores = replica.score(&split.samples(some.iter().copied()))?;
+        split.reference.extend(some.iter().copied().zip(scores.iter().map(|it| it.cross_entropy)));
+    }
+    Ok(split.reference)
+}
