@@ -69,6 +69,7 @@ impl ProcessGroup {
     pub fn collective(&self, device: &mut Device, kind: Collective, view: Matrix) -> Result<()> {
         let Some(channel) = &self.channel else { return Ok(()) };
         let World { rank, size } = self.world;
+        let _span = tracing::debug_span!("collective", ?kind, floats = view.cols).entered();
         if device.has_communicator() {
             return device.collective(kind, view).with_context(advice);
         }

@@ -3,6 +3,7 @@
 //!
 //! All ranks must make the same exchanges in the same order.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,6 +13,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tracing::span::EnteredSpan;
 
 use super::channel::{Announce, Channel};
 use super::launcher::{catch_signals, die_with_launcher};
@@ -25,6 +27,8 @@ pub struct ProcessGroup {
     local_rank: usize,
     pub(super) channel: Option<Arc<Channel>>,
     signal: OnceLock<Arc<AtomicUsize>>,
+    /// Its span logs the time of the phase when it is dropped.
+    phase: RefCell<Option<(RankPhase, EnteredSpan)>>,
 }
 
 /// The progress of a long task, for the watchdog and, once on each machine, for the user.
@@ -42,7 +46,8 @@ impl RankProgress<'_> {
 
 impl ProcessGroup {
     pub fn single() -> Self {
-        Self { world: World::SINGLE, local_rank: 0, channel: None, signal: OnceLock::new() }
+        let phase = RefCell::default();
+        Self { world: World::SINGLE, local_rank: 0, channel: None, signal: OnceLock::new(), phase }
     }
 
     /// Waits for the other ranks. From then on the process must end through [`Self::leave`].
@@ -56,16 +61,13 @@ impl ProcessGroup {
         let peers = Rendezvous::new(config, output_dir)?.connect()?;
         let signal = catch_signals()?;
         let channel = Some(Channel::open(config, peers, signal.clone(), announce)?);
-        Ok(Self {
-            world: config.world,
-            local_rank: config.local.rank,
-            channel,
-            signal: signal.into(),
-        })
+        let RankConfig { world, local, .. } = *config;
+        Ok(Self { world, local_rank: local.rank, channel, signal: signal.into(), ..Self::single() })
     }
 
     /// Ends the process once rank 0 has decided how the run ends. A group of one just returns.
     pub fn leave(&self, status: u8, message: String) {
+        self.phase.take();
         if let Some(channel) = &self.channel {
             channel.leave(status, message)
         }
@@ -93,8 +95,12 @@ impl ProcessGroup {
     }
 
     pub fn enter(&self, phase: RankPhase) {
-        let changes = |channel: &&Arc<Channel>| channel.activity.phase() != phase;
-        self.channel.iter().filter(changes).for_each(|channel| channel.enter(phase));
+        let mut current = self.phase.borrow_mut();
+        current.take_if(|(earlier, _)| *earlier != phase);
+        current.get_or_insert_with(|| {
+            self.channel.iter().for_each(|channel| channel.enter(phase));
+            (phase, tracing::info_span!("phase", rank = self.world.rank, name = %phase).entered())
+        });
     }
 
     pub fn progress(&self) -> RankProgress<'_> {
