@@ -16,7 +16,7 @@ use crate::store::ownership::write_alone;
 use crate::text::Template;
 use crate::train::hardware::Hardware;
 use crate::train::memory::Planner;
-use crate::train::run::keep_global_batch;
+use crate::train::run::{earlier_commit, keep_global_batch};
 use crate::train::setup::Setup;
 
 const EXAMPLES_SHOWN: usize = 2;
@@ -40,8 +40,9 @@ fn check(plan: Plan, dump_path: Option<&PathBuf>) -> Result<()> {
     let hardware = Hardware::find_share(plan.device, MachineShare::first_of(here))?;
     let group = ProcessGroup::single();
     let mut reporter = Reporter::new(&plan);
+    let world = World { rank: 0, size: ranks };
     let mut setup =
-        Setup::new(plan, hardware, World { rank: 0, size: ranks }, &group, &mut reporter)?;
+        Setup::new(earlier_commit(&plan), plan, hardware, world, &group, &mut reporter)?;
     keep_global_batch(&mut setup, &group, &mut reporter)?;
     let data = &setup.data;
     let lengths = data.tally.train.as_ref().or(data.tally.eval.as_ref());

@@ -85,7 +85,7 @@ fn prepare(
         hardware.measure_again()?;
     }
     let commit = group.on_main(|| Ok(run::earlier_commit(&plan)))?;
-    let new_setup = || Setup::at_commit(commit, plan, hardware, group.world, group, reporter);
+    let new_setup = || Setup::new(commit, plan, hardware, group.world, group, reporter);
     let mut setup = group.local_main_first(dist::RankPhase::PreparingData, new_setup)?;
     run::keep_global_batch(&mut setup, group, reporter)?;
     let mut forecast = run::plan_memory(&setup, group)?;

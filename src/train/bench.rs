@@ -35,11 +35,8 @@ pub struct Measurement {
 
 /// A step of the plan's batch, with every sequence at its full length.
 pub fn job(plan: &Plan, architecture: Architecture, spec: Spec) -> Result<Workload> {
-    ensure!(
-        plan.task.examples != ExampleKind::Pair,
-        "bench cannot time task_type {}",
-        plan.task.name()
-    );
+    let examples = plan.task.examples;
+    ensure!(examples != ExampleKind::Pair, "bench cannot time task_type {}", plan.task.name());
     let length = plan.data.max_seq_length;
     Ok(Workload {
         architecture,

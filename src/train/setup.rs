@@ -10,7 +10,6 @@ use super::engine::Workload;
 use super::fetch::{base_access, falls_back, fetch, fetch_weights, open_adapter};
 use super::hardware::Hardware;
 use super::memory::{Forecast, Planner};
-use super::run::earlier_commit;
 use super::schedule::Steps;
 use crate::args::{Mode, Plan};
 use crate::data::{self, Dataset};
@@ -39,20 +38,9 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// Plans for `world`, which `trainer check` does without the ranks being there. It makes no
-    /// exchange in `group`.
+    /// Plans for `world`, which `trainer check` does without the ranks being there, so it makes no
+    /// exchange in `group`. `commit` is the base's commit in an earlier start of the run.
     pub fn new(
-        plan: Plan,
-        hardware: Hardware,
-        world: World,
-        group: &ProcessGroup,
-        reporter: &mut Reporter,
-    ) -> Result<Self> {
-        Self::at_commit(earlier_commit(&plan), plan, hardware, world, group, reporter)
-    }
-
-    /// The same with the base at this commit, which of several ranks only the first can look up.
-    pub fn at_commit(
         commit: Option<String>,
         plan: Plan,
         hardware: Hardware,

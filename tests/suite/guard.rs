@@ -36,7 +36,7 @@ fn train_on(
     let Hardware::Cpu { isa, threads, .. } = hardware else { panic!("not the CPU") };
     let device = faulty::device(Cpu::new(threads, isa).unwrap(), run);
     let (group, mut reporter) = (ProcessGroup::single(), Reporter::new(&plan));
-    let setup = Setup::new(plan, hardware, group.world, &group, &mut reporter).unwrap();
+    let setup = Setup::new(None, plan, hardware, group.world, &group, &mut reporter).unwrap();
     let memory = setup.planner().plan().unwrap().plan;
     let run =
         Run::start(&setup, memory, device, &group, &mut reporter, Instant::now()).unwrap().unwrap();

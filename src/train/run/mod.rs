@@ -82,10 +82,8 @@ impl Run<'_> {
             if let Some(signal) = self.train(DataLoader::new(self.setup, train), &evaluator)? {
                 return Ok(RunEnd::Signal(signal, self.saver.save_and_stop(&mut self.replica)?));
             }
-            ensure!(
-                self.replica.state.updates > 0,
-                "every step was skipped, so nothing was trained"
-            );
+            let updates = self.replica.state.updates;
+            ensure!(updates > 0, "every step was skipped, so nothing was trained");
             self.step.report_throughput(&mut self.replica);
             self.saver.save_result(&mut self.replica)?;
         } else {
@@ -97,8 +95,7 @@ impl Run<'_> {
     /// Returns the signal that interrupted it, if one did.
     fn train(&mut self, mut loader: DataLoader, evaluator: &Evaluator) -> Result<Option<i32>> {
         let mut guard = Guard::new(self.setup, &loader.split);
-        while self.replica.state.step < self.setup.steps.total && !self.replica.state.stopped_early
-        {
+        while self.replica.state.has_steps_left(self.setup.steps) {
             let replica = &mut self.replica;
             if let Some(signal) = replica.group.signal()? {
                 return Ok(Some(signal));
@@ -115,31 +112,26 @@ impl Run<'_> {
                 // No doubtful update was applied, so the state before this step is worth keeping.
                 self.saver.try_save(replica, replica.state.updates == 0, false)?;
             }
-            let applied = applied?;
-            if !applied {
+            if !applied? {
                 guard::count_skip(replica, &loader.name_records(replica.state.step - 1))?;
             }
-            self.after_step(&mut guard, evaluator, applied)?;
+            self.after_step(&mut guard, evaluator)?;
         }
         Ok(None)
     }
 
     /// Evaluates, probes and saves, each when it is due.
-    fn after_step(
-        &mut self,
-        guard: &mut Guard,
-        evaluator: &Evaluator,
-        applied: bool,
-    ) -> Result<()> {
+    fn after_step(&mut self, guard: &mut Guard, evaluator: &Evaluator) -> Result<()> {
         let Self { setup: Setup { plan, steps, .. }, replica, saver, .. } = self;
         let step = replica.state.step;
         let earlier_best = replica.reporter.state().best().cloned();
         let improved = evaluator.is_due(step) && evaluator.evaluate_and_compare(replica)?;
-        let ends = step == steps.total || replica.state.stopped_early;
+        let ends = !replica.state.has_steps_left(*steps);
         let saves = steps.is_due(plan.saving.every, step)
             || (ends && plan.saving.every != Interval::Never)
             || (improved && plan.evaluation.load_best_at_end);
-        let probes = saves || ends || !applied || replica.state.detector.wants_probe(step);
+        let skipped = replica.state.skips_in_a_row > 0;
+        let probes = saves || ends || skipped || replica.state.detector.wants_probe(step);
         let health = if probes { guard.assess(replica, ends)? } else { Health::Unknown };
         if saves || ends || step.is_multiple_of(STEPS_BETWEEN_DEVICE_CHECKS) {
             replica.check_device()?;

@@ -16,21 +16,15 @@ use crate::train::setup::Setup;
 
 /// Keys that may differ from machine to machine. Files count by their contents instead.
 const LOCAL_ENDINGS: [&str; 3] = ["_dir", "_file", "_path"];
-const LOCAL_KEYS: [&str; 7] = [
-    "nproc",
-    "node_rank",
-    "master_addr",
-    "master_port",
-    "max_memory",
-    "resume_from_checkpoint",
-    "disable_tqdm",
-];
+const LOCAL_KEYS: &str =
+    "nproc node_rank master_addr master_port max_memory resume_from_checkpoint disable_tqdm";
 
 /// Refuses ranks that would not take the same decisions, or two that would use one GPU.
 pub fn compare_arguments(plan: &Plan, hardware: &Hardware, group: &ProcessGroup) -> Result<()> {
     let mut keys: BTreeMap<String, Value> = serde_json::from_str(&plan.to_json())?;
     keys.retain(|key, _| {
-        !LOCAL_KEYS.contains(&key.as_str()) && !LOCAL_ENDINGS.iter().any(|it| key.ends_with(it))
+        !LOCAL_KEYS.split(' ').any(|it| it == key)
+            && !LOCAL_ENDINGS.iter().any(|it| key.ends_with(it))
     });
     let mut facts: BTreeMap<_, _> = keys.into_iter().map(|(k, v)| (k, v.to_string())).collect();
     facts.insert("trainer's version".into(), env!("CARGO_PKG_VERSION").into());

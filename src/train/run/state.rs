@@ -66,6 +66,10 @@ impl RunState {
             .min(self.rate_ceiling.unwrap_or(f64::INFINITY))
     }
 
+    pub fn has_steps_left(&self, steps: Steps) -> bool {
+        self.step < steps.total && !self.stopped_early
+    }
+
     pub fn count_update(&mut self, gradients: &StepGradients, rate: f64, loss_scale: &LossScale) {
         self.updates += 1;
         self.has_moved |= rate > 0.0 && gradients.norm > 0.0;
