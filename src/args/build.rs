@@ -75,8 +75,8 @@ fn setting<T: DeserializeOwned>(s: &Settings, name: &str) -> Setting<T> {
     Setting { value: s.get(name), stated: s.stated(name).is_some() }
 }
 
-fn model(s: &Settings) -> Model {
-    Model {
+fn model(s: &Settings) -> ModelArgs {
+    ModelArgs {
         name_or_path: text(s, "model_name_or_path").unwrap_or_default(),
         revision: text(s, "model_revision"),
         tokenizer: s.get("tokenizer_name_or_path"),
@@ -88,12 +88,12 @@ fn model(s: &Settings) -> Model {
     }
 }
 
-fn adapter(s: &Settings) -> Adapter {
+fn adapter(s: &Settings) -> AdapterArgs {
     let Setting::<Vec<String>> { value: names, stated } = setting(s, "lora_target");
     let is_all =
         names.iter().any(|name| ["all", "all-linear", "all_linear"].contains(&name.as_str()));
     let targets = if is_all { Targets::AllLinear } else { Targets::Named(names) };
-    Adapter {
+    AdapterArgs {
         continue_from: s.get("adapter_name_or_path"),
         rank: setting(s, "lora_rank"),
         alpha: setting(s, "lora_alpha"),
@@ -172,8 +172,8 @@ fn encoding(name: &str) -> Result<&'static encoding_rs::Encoding> {
     })
 }
 
-fn run(s: &Settings) -> Run {
-    Run {
+fn run(s: &Settings) -> RunArgs {
+    RunArgs {
         train: s.get("do_train"),
         batch_size: s.get("per_device_train_batch_size"),
         accumulation: s.get("gradient_accumulation_steps"),
@@ -257,8 +257,8 @@ fn loss_scale(s: &Settings) -> LossScale {
     }
 }
 
-fn memory(s: &Settings) -> Memory {
-    Memory {
+fn memory(s: &Settings) -> MemoryArgs {
+    MemoryArgs {
         max_bytes: kind::bytes(&s.value("max_memory")),
         micro_batch_tokens: s.get("micro_batch_tokens"),
         recompute: match s.value("gradient_checkpointing").as_bool() {

@@ -10,19 +10,19 @@ use crate::objective::Task;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
-    pub model: Model,
+    pub model: ModelArgs,
     /// Unused when `model.mode` is `Mode::Full`.
-    pub adapter: Adapter,
+    pub adapter: AdapterArgs,
     pub data: Data,
     pub task: &'static Task,
-    pub run: Run,
+    pub run: RunArgs,
     pub optimizer: Optimizer,
     pub schedule: Schedule,
     /// `None` leaves the choice to the device: its fastest safe type.
     pub precision: Option<Precision>,
     pub loss_scale: LossScale,
-    pub device: Device,
-    pub memory: Memory,
+    pub device: DeviceChoice,
+    pub memory: MemoryArgs,
     pub logging: Logging,
     pub saving: Saving,
     pub evaluation: Evaluation,
@@ -35,7 +35,7 @@ pub struct Plan {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Model {
+pub struct ModelArgs {
     pub name_or_path: String,
     pub revision: Option<String>,
     /// A folder or a Hub name, when the tokenizer is not the model's own.
@@ -80,7 +80,7 @@ pub struct Setting<T> {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Adapter {
+pub struct AdapterArgs {
     /// A PEFT adapter to continue: a folder or a Hub name.
     pub continue_from: Option<String>,
     pub rank: Setting<usize>,
@@ -171,7 +171,7 @@ pub struct Columns {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Run {
+pub struct RunArgs {
     /// False when the run only evaluates or predicts.
     pub train: bool,
     pub batch_size: usize,
@@ -184,7 +184,7 @@ pub struct Run {
     pub divergence_guard: bool,
 }
 
-impl Run {
+impl RunArgs {
     pub fn global_batch(&self, ranks: usize) -> usize {
         self.batch_size * self.accumulation * ranks
     }
@@ -206,14 +206,14 @@ pub enum Precision {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Device {
+pub enum DeviceChoice {
     Auto,
     Cpu,
     Cuda,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Memory {
+pub struct MemoryArgs {
     /// The budget of one process; `None` is most of what is free.
     pub max_bytes: Option<u64>,
     pub micro_batch_tokens: Option<usize>,

@@ -92,7 +92,7 @@ impl Plan {
     }
 
     fn describe_adapter(&self) -> String {
-        let Adapter { rank, alpha, dropout, .. } = &self.adapter;
+        let AdapterArgs { rank, alpha, dropout, .. } = &self.adapter;
         let targets = match &self.adapter.targets.value {
             Targets::AllLinear => "all linear layers".into(),
             Targets::Named(names) => names.join(", "),
@@ -125,7 +125,7 @@ impl Plan {
     }
 
     fn describe_steps(&self) -> String {
-        let Run { batch_size, accumulation, seed, .. } = self.run;
+        let RunArgs { batch_size, accumulation, seed, .. } = self.run;
         let length = match self.run.length {
             Length::Epochs(1.0) => "1 epoch".into(),
             Length::Epochs(epochs) => format!("{epochs} epochs"),

@@ -6,7 +6,7 @@ use clap::{Arg, ArgMatches};
 use super::flags::{flag, text};
 use crate::dist::ProcessGroup;
 use crate::model::Storage;
-use crate::model::hub::{Access, FolderKind, Pretrained};
+use crate::model::hub::{FolderKind, HubAccess, Pretrained};
 use crate::store::adapter::SavedAdapter;
 use crate::train;
 
@@ -24,7 +24,7 @@ pub fn fetch(named: Option<&str>, adapter: Option<&SavedAdapter>) -> Result<(Str
     let name_or_path = (named.map(str::to_owned))
         .or_else(|| Some(adapter?.origin()?.name_or_path))
         .context("the adapter does not name its base model; give --model")?;
-    let access = train::fetch::base_access(&name_or_path, Access::default(), adapter);
+    let access = train::fetch::base_access(&name_or_path, HubAccess::default(), adapter);
     let source =
         train::fetch::fetch(&name_or_path, FolderKind::Model, &access, &ProcessGroup::single())
             .context("the base model cannot be had; --model can name it")?;

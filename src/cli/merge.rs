@@ -14,7 +14,7 @@ use crate::backend::cpu::{Cpu, Isa, default_threads};
 use crate::backend::{DType, Device};
 use crate::dist::ProcessGroup;
 use crate::model::Storage;
-use crate::model::hub::Access;
+use crate::model::hub::HubAccess;
 use crate::report::Transfer;
 use crate::store::durable::free_space;
 use crate::store::merge::{Difference, Merge};
@@ -71,7 +71,7 @@ impl MergeJob {
         );
         let name = text(matches, "adapter").expect("it is required");
         let (adapter, adapter_folder) =
-            open_adapter(name, &Access::default(), &ProcessGroup::single())?;
+            open_adapter(name, &HubAccess::default(), &ProcessGroup::single())?;
         let (base_name, mut base) = base::fetch(text(matches, "model"), Some(&adapter))?;
         fetch_weights(&mut base, &ProcessGroup::single())?;
 

@@ -10,7 +10,7 @@ use encoding_rs::Encoding;
 use rayon::prelude::*;
 
 use super::cache::WRITING;
-use super::encode::{Encoder, Fitted, Tokenised};
+use super::encode::{Fitted, RecordEncoder, Tokenised};
 use super::file::DataFile;
 use super::progress::{OnProgress, Progress, ProgressMeter, Stage};
 use super::read::{self, Raw};
@@ -32,7 +32,7 @@ pub struct Preparation<'a> {
     pub sources: &'a [FileGroup],
     pub encoding: &'static Encoding,
     pub task: &'static Task,
-    pub encoder: &'a Encoder<'a>,
+    pub encoder: &'a RecordEncoder<'a>,
     pub max_per_source: Option<usize>,
     pub max_total: Option<usize>,
 }
@@ -65,7 +65,8 @@ impl<'a> Preparation<'a> {
     /// The cache key: a hash of everything that the examples depend on, paths excluded.
     pub fn key(&self, stamps: &[FileStamp], progress: OnProgress) -> Result<blake3::Hash> {
         let Self { sources, encoding, task, max_per_source, max_total, .. } = self;
-        let Encoder { template, vocab_size, limits, train_on_prompt, mask_history } = self.encoder;
+        let RecordEncoder { template, vocab_size, limits, train_on_prompt, mask_history } =
+            self.encoder;
         let meter = ProgressMeter::new(Stage::Checking, total_bytes(stamps), progress);
         let contents = self.files().zip(stamps).map(|(file, &(bytes, _))| {
             let hash = content_hash(&open(file)?, bytes, &|bytes| meter.advance(bytes));

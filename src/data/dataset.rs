@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::example::Example;
-use super::file::{DataFile, Origin};
+use super::file::{DataFile, Location};
 use super::store::{IndexEntry, Store};
 
 /// Examples in file order, mapped from the cache. It is never empty, and each example has a target.
@@ -81,7 +81,7 @@ impl Dataset {
         self.entry(index).targets as usize
     }
 
-    pub fn origin(&self, index: usize) -> Origin<'_> {
+    pub fn origin(&self, index: usize) -> Location<'_> {
         let entry = self.entry(index);
         self.files[entry.file as usize].at(entry.line)
     }

@@ -6,13 +6,13 @@ use anyhow::{Context, Result, ensure};
 
 use super::example::Example;
 use super::fit::{Labelled, Limits, Passage, shorten_prompt};
-use super::records::Skip;
+use super::records::SkipReason;
 use super::rendered::Rendered;
 use super::shape::{Dialogue, Record, Turn};
 use super::split::Split;
 use super::store::Stored;
 use crate::model::NO_LABEL;
-use crate::text::{Encoded, Kind, Role, Template, leaves_thought_open};
+use crate::text::{ChatRole, Encoded, Kind, Template, leaves_thought_open};
 
 const SPLIT: &str = "earlier answers are examples of their own, since the template rewrites them once \
                      the conversation goes on; `mask_history` trains only the last";
@@ -23,7 +23,7 @@ pub enum Tokenised {
         examples: Vec<Fitted>,
         notes: Vec<String>,
     },
-    Skipped(Skip),
+    Skipped(SkipReason),
 }
 
 pub struct Fitted {
@@ -34,9 +34,9 @@ pub struct Fitted {
 }
 
 /// An example within the length limits, or why there is none.
-type Fit = Result<Fitted, Skip>;
+type Fit = Result<Fitted, SkipReason>;
 
-pub struct Encoder<'a> {
+pub struct RecordEncoder<'a> {
     pub template: Option<&'a Template>,
     pub vocab_size: usize,
     pub limits: Limits,
@@ -44,7 +44,7 @@ pub struct Encoder<'a> {
     pub mask_history: bool,
 }
 
-impl Encoder<'_> {
+impl RecordEncoder<'_> {
     pub fn encode(&self, record: Record) -> Result<Tokenised> {
         let mut notes = Vec::new();
         if let Record::Dialogue(dialogue) | Record::Pair { chosen: dialogue, .. } = &record {
@@ -57,9 +57,11 @@ impl Encoder<'_> {
             Record::Dialogue(dialogue) | Record::Pair { chosen: dialogue, .. }
                 if dialogue.turns.iter().any(is_open) =>
             {
-                vec![Err(Skip::OpenThought)]
+                vec![Err(SkipReason::OpenThought)]
             }
-            Record::Pair { rejected, .. } if is_open(&rejected) => vec![Err(Skip::OpenThought)],
+            Record::Pair { rejected, .. } if is_open(&rejected) => {
+                vec![Err(SkipReason::OpenThought)]
+            }
             Record::Dialogue(dialogue) => self.dialogue(dialogue)?,
             Record::Pair { chosen, rejected } => vec![self.pair(chosen, *rejected)?],
             Record::Document(text) => vec![self.document(&text)?],
@@ -150,9 +152,10 @@ impl Encoder<'_> {
         dialogue: &Dialogue,
         sides: &[&Rendered],
         length: usize,
-    ) -> Result<Limits, Skip> {
-        let is_tools =
-            |turn: &Turn| matches!(turn.message.role, Role::FunctionCall | Role::Observation);
+    ) -> Result<Limits, SkipReason> {
+        let is_tools = |turn: &Turn| {
+            matches!(turn.message.role, ChatRole::FunctionCall | ChatRole::Observation)
+        };
         let has_tools = !dialogue.tools.is_empty()
             || dialogue.turns.iter().any(is_tools)
             || sides[0].encoded.pieces.iter().any(|piece| piece.kind == Kind::Call);
@@ -169,7 +172,7 @@ impl Encoder<'_> {
         if prompt >= min_length && budget >= call.unwrap_or(0) {
             Ok(limits)
         } else {
-            Err(Skip::ToolsTooLong)
+            Err(SkipReason::ToolsTooLong)
         }
     }
 
@@ -256,7 +259,7 @@ impl Encoder<'_> {
         let mut ids = template.encode_document(text)?;
         let end = template.tokenizer().document_end();
         match ids.last() {
-            None => return Ok(Err(Skip::NoText)),
+            None => return Ok(Err(SkipReason::NoText)),
             Some(&last) if last != end || ids.len() == 1 => ids.push(end),
             Some(_) => {}
         }
@@ -268,7 +271,7 @@ impl Encoder<'_> {
     fn verbatim(&self, prompt: &str, answers: &[String]) -> Result<Fit> {
         let template = self.template()?;
         if answers.iter().any(|answer| answer.trim().is_empty()) {
-            return Ok(Err(Skip::NoAnswer));
+            return Ok(Err(SkipReason::NoAnswer));
         }
         let is_rendered = template.is_rendered(&format!("{prompt}{}", answers[0]))
             || template.is_rendered_prompt(prompt, &answers[0]);
@@ -306,7 +309,7 @@ impl Encoder<'_> {
     fn pre_tokenised(&self, tokens: Labelled) -> Fit {
         let has_label = |&position: &usize| tokens.labels[position] != NO_LABEL;
         let mut labelled = (1..tokens.ids.len()).filter(has_label);
-        let first = labelled.next().ok_or(Skip::NoTarget)?;
+        let first = labelled.next().ok_or(SkipReason::NoTarget)?;
         let last = labelled.next_back().unwrap_or(first);
         let limits = Limits { prompt: None, answer: None, ..self.limits };
         let cut = tokens.ids.len() > limits.total;
@@ -360,7 +363,7 @@ impl Encoder<'_> {
         kept.extend(tokens, answer.start..end - usize::from(is_closed));
         kept.extend(tokens, answer.end - usize::from(is_closed)..answer.end);
         if kept.sequence().targets().next().is_none() {
-            return Err(Skip::NoTarget);
+            return Err(SkipReason::NoTarget);
         }
         let stops = self.template.map_or(&[][..], Template::stop_tokens);
         let has_stop = |labels: &[i32]| labels.iter().any(|&label| stops.contains(&(label as u32)));
@@ -388,9 +391,9 @@ fn fit_pair(
     let length = prompt.len();
     let longest = answers[0].len().max(answers[1].len());
     if length == 0 {
-        return Err(Skip::NoPrompt);
+        return Err(SkipReason::NoPrompt);
     } else if answers.iter().any(|answer| answer.is_empty()) {
-        return Err(Skip::NoAnswer);
+        return Err(SkipReason::NoAnswer);
     }
     let (max_prompt, max_answer) = limits.share(length, longest);
     let prompt = shorten_prompt(&Labelled::unlabelled(prompt), length, texts, max_prompt, limits);
@@ -402,7 +405,7 @@ fn fit_pair(
         tokens
     });
     if chosen == rejected {
-        return Err(Skip::SameAnswers);
+        return Err(SkipReason::SameAnswers);
     }
     let pair = Example::Pair { chosen: chosen.sequence(), rejected: rejected.sequence() };
     Ok(Fitted {

@@ -33,16 +33,16 @@ use build::Preparation;
 use cache::TokenCache;
 pub use cache::cache_folder;
 pub use dataset::Dataset;
-use encode::Encoder;
+use encode::RecordEncoder;
 pub use example::Example;
-pub use file::Origin;
+pub use file::Location;
 use fit::{Limits, MIN_SEQ_LENGTH};
 pub use inspect::Question;
 pub use order::epoch_order;
 pub use overlap::Overlap;
 pub use progress::{OnProgress, Progress, Stage};
 use records::Counts;
-pub use records::{Note, Records, Skip, Skipped};
+pub use records::{Note, Records, SkipReason, Skipped};
 pub use tally::{Bin, Histogram, Lengths, Tally};
 
 /// A larger share of skipped records means that the data is not what the user believes.
@@ -75,7 +75,7 @@ pub fn prepare(
         data.max_seq_length >= MIN_SEQ_LENGTH,
         "`max_seq_length` must be at least {MIN_SEQ_LENGTH}"
     );
-    let encoder = Encoder {
+    let encoder = RecordEncoder {
         template,
         vocab_size,
         limits: Limits::new(data, plan.task),
@@ -150,7 +150,7 @@ fn held_out(size: ValSize, records: usize) -> Result<usize> {
 
 struct Loader<'a> {
     plan: &'a Plan,
-    encoder: Encoder<'a>,
+    encoder: RecordEncoder<'a>,
     cache: TokenCache,
     progress: OnProgress<'a>,
 }

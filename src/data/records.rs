@@ -14,7 +14,7 @@ const MAX_PRINTED: usize = 20;
 /// Why a well-formed record gives nothing to learn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Skip {
+pub enum SkipReason {
     NoPrompt,
     NoAnswer,
     NoText,
@@ -26,7 +26,7 @@ pub enum Skip {
     OpenThought,
 }
 
-impl fmt::Display for Skip {
+impl fmt::Display for SkipReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::NoPrompt => "the prompt is empty",
@@ -53,12 +53,12 @@ pub(super) struct Counts {
     pub continued: Vec<usize>,
     /// Phrases, each with its number of records and the file and line of the first.
     notes: BTreeMap<String, (u64, u32, u64)>,
-    reasons: BTreeMap<Skip, u64>,
-    listed: Vec<(u32, u64, Skip)>,
+    reasons: BTreeMap<SkipReason, u64>,
+    listed: Vec<(u32, u64, SkipReason)>,
 }
 
 impl Counts {
-    pub fn skip(&mut self, file: u32, line: u64, reason: Skip) {
+    pub fn skip(&mut self, file: u32, line: u64, reason: SkipReason) {
         *self.reasons.entry(reason).or_default() += 1;
         if self.listed.len() < MAX_LISTED {
             self.listed.push((file, line, reason));
@@ -114,7 +114,7 @@ pub struct Records {
     pub skipped: u64,
     /// Used or held-out records that were shortened.
     pub cut: u64,
-    pub reasons: BTreeMap<Skip, u64>,
+    pub reasons: BTreeMap<SkipReason, u64>,
     pub first_skipped: Vec<Skipped>,
     pub notes: Vec<Note>,
     /// Whether they were cut so as to keep stop tokens, since almost none would have been left.
@@ -125,7 +125,7 @@ pub struct Records {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Skipped {
     pub origin: String,
-    pub reason: Skip,
+    pub reason: SkipReason,
 }
 
 /// A note on something that happened to several records and may surprise the user.

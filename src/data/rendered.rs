@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::fit::Passage;
 use super::shape::Turn;
-use crate::text::{Encoded, Kind, Role};
+use crate::text::{ChatRole, Encoded, Kind};
 
 pub struct Rendered {
     pub encoded: Encoded,
@@ -38,7 +38,7 @@ impl Rendered {
     /// A round starts where a user speaks after an answer, so a tool's result keeps its call.
     pub fn oldest_rounds(&self, turns: &[Turn], excess: usize) -> Option<Range<usize>> {
         let role = |index: usize| turns[index].message.role;
-        let first = (0..turns.len()).find(|&index| role(index) != Role::System)?;
+        let first = (0..turns.len()).find(|&index| role(index) != ChatRole::System)?;
         let pieces = self.encoded.pieces.iter().filter(|piece| piece.kind != Kind::System);
         let mut pieces = pieces.peekable();
         let mut rounds = None;
@@ -49,7 +49,9 @@ impl Rendered {
                 break;
             }
             answers += usize::from(role(index - 1).is_answer());
-            if role(index - 1).is_answer() && matches!(role(index), Role::User | Role::System) {
+            if role(index - 1).is_answer()
+                && matches!(role(index), ChatRole::User | ChatRole::System)
+            {
                 while let Some(piece) = pieces.next_if(|piece| piece.turn < answers) {
                     freed += piece.tokens.len();
                 }
@@ -63,7 +65,7 @@ impl Rendered {
     /// since the answer rests on it.
     pub fn oldest_calls(&self, turns: &[Turn], excess: usize) -> Option<Range<usize>> {
         let role = |index: usize| turns[index].message.role;
-        let question = (0..turns.len()).rfind(|&index| role(index) == Role::User)?;
+        let question = (0..turns.len()).rfind(|&index| role(index) == ChatRole::User)?;
         let answers = (0..turns.len()).filter(|&index| role(index).is_answer()).enumerate();
         let steps = Vec::from_iter(answers.filter(|&(_, index)| index > question));
         let mut pieces = self.encoded.pieces.iter().peekable();

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::rendered::Rendered;
 use super::shape::Dialogue;
-use crate::text::{Kind, Role};
+use crate::text::{ChatRole, Kind};
 
 /// The altered answers that still need an example, and what is known of the turns before them.
 pub struct Split {
@@ -23,7 +23,7 @@ impl Split {
         pending.iter().for_each(|&index| dialogue.turns[index].set_loss(false));
 
         let role = |index: usize| dialogue.turns[index].message.role;
-        let first = (0..dialogue.turns.len()).find(|&index| role(index) != Role::System)?;
+        let first = (0..dialogue.turns.len()).find(|&index| role(index) != ChatRole::System)?;
         // The first frame may hold the tools, which stay whichever rounds go.
         let pieces = rendered.encoded.pieces.iter();
         let mut pieces =
@@ -36,7 +36,7 @@ impl Split {
             while let Some(piece) = pieces.next_if(|piece| piece.turn < answers) {
                 tokens += piece.tokens.len();
             }
-            if matches!(role(index), Role::User | Role::System) {
+            if matches!(role(index), ChatRole::User | ChatRole::System) {
                 rounds.push((index, tokens));
             }
         }

@@ -8,14 +8,14 @@ use crate::backend::{BufferId, DType, Device, Matrix, Purpose};
 
 pub(super) const ALIGNMENT: usize = 256;
 
-pub(super) struct Arena {
+pub(super) struct DeviceArena {
     buffer: BufferId,
     bytes: usize,
     /// The bytes that alignment leaves between the tensors.
     pub gaps: Vec<Matrix>,
 }
 
-impl Arena {
+impl DeviceArena {
     /// Runs `layout` once to size the buffer and again to fill it.
     pub fn carve<T>(
         device: &mut Device,

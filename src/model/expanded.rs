@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 
-use super::arena::Arena;
+use super::arena::DeviceArena;
 use super::{LinearWeights, Model};
 use crate::backend::{DType, Device, LinearShape, Matrix, Op, Purpose};
 
@@ -23,7 +23,7 @@ impl Model {
             let (lengths, linears): (Vec<_>, Vec<_>) =
                 linears.map(|it| (length(it), it)).filter(|&(length, _)| length > 0).unzip();
             if !linears.is_empty() {
-                let (copies, _) = Arena::carve(device, Purpose::Expanded, |arena| {
+                let (copies, _) = DeviceArena::carve(device, Purpose::Expanded, |arena| {
                     Vec::from_iter(lengths.iter().map(|&length| arena.matrix(1, length, compute)))
                 })?;
                 linears.into_iter().zip(copies).for_each(|(it, copy)| it.expanded = Some(copy));

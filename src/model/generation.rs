@@ -74,7 +74,7 @@ impl Generator {
         model: &Model,
         request: Request<'_>,
         mut goes_on: impl FnMut(u32) -> Result<bool>,
-    ) -> Result<Answer> {
+    ) -> Result<Completion> {
         let Request { prompt, stops, most_tokens, sampler } = request;
         let end = prompt.len().saturating_add(most_tokens).min(self.capacity.longest_sequence);
         let mut ids = prompt.to_vec();
@@ -91,7 +91,7 @@ impl Generator {
                 break Ending::Interrupted;
             }
         };
-        Ok(Answer { ids: ids.split_off(prompt.len()), ending })
+        Ok(Completion { ids: ids.split_off(prompt.len()), ending })
     }
 }
 
@@ -102,7 +102,7 @@ pub struct Request<'a> {
     pub sampler: &'a mut Sampler,
 }
 
-pub struct Answer {
+pub struct Completion {
     pub ids: Vec<u32>,
     pub ending: Ending,
 }

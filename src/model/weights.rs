@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 
-use super::arena::Arena;
+use super::arena::DeviceArena;
 use super::decoder::Block;
 use super::{
     Architecture, BaseTensor, Dora, LinearModule, Part, Role, Spec, Storage, TokenRows, Trainable,
@@ -24,7 +24,7 @@ pub struct Model {
     /// The rows of the checkpoint's embedding and head.
     pub stored_vocabulary: usize,
     /// Where loading puts each tensor. A frozen tied matrix is here once.
-    pub(super) placements: Vec<(BaseTensor, Placement)>,
+    pub(super) placements: Vec<(BaseTensor, Destination)>,
     /// The gaps between the frozen tensors.
     pub(super) padding: Vec<Matrix>,
 }
@@ -76,7 +76,7 @@ pub struct LinearWeights {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Placement {
+pub(super) enum Destination {
     Frozen(Matrix),
     Quantized(Nf4Weight),
     /// A view of the trainable values.
@@ -109,7 +109,7 @@ impl Model {
         let mut placements = Vec::new();
         let mut padding = Vec::new();
         for group in frozen.chunk_by(|left, right| left.layer == right.layer) {
-            let (placed, arena) = Arena::carve(device, Purpose::Weights, |arena| {
+            let (placed, arena) = DeviceArena::carve(device, Purpose::Weights, |arena| {
                 let place = |tensor| place_frozen(arena, tensor, &architecture, &spec);
                 group.iter().map(place).collect::<Vec<_>>()
             })?;
@@ -142,7 +142,7 @@ impl Model {
         }
         for tensor in trainable.tensors.iter().filter(|tensor| tensor.part == Part::Base) {
             placements
-                .push((tensor.base.clone(), Placement::Trained(tensor.view(trainable.values))));
+                .push((tensor.base.clone(), Destination::Trained(tensor.view(trainable.values))));
         }
         Ok(Self { architecture, spec, weights, trainable, stored_vocabulary, placements, padding })
     }
@@ -171,17 +171,17 @@ impl Model {
 }
 
 fn place_frozen(
-    arena: &mut Arena,
+    arena: &mut DeviceArena,
     tensor: &BaseTensor,
     architecture: &Architecture,
     spec: &Spec,
-) -> Placement {
+) -> Destination {
     match spec.storage.of(tensor, architecture) {
         Storage::Nf4 { double } => {
-            Placement::Quantized(arena.quantized(tensor.rows, tensor.cols, double))
+            Destination::Quantized(arena.quantized(tensor.rows, tensor.cols, double))
         }
-        _ if tensor.is_vector() => Placement::Frozen(arena.matrix(1, tensor.cols, DType::F32)),
-        _ => Placement::Frozen(arena.matrix(tensor.rows, tensor.cols, spec.compute)),
+        _ if tensor.is_vector() => Destination::Frozen(arena.matrix(1, tensor.cols, DType::F32)),
+        _ => Destination::Frozen(arena.matrix(tensor.rows, tensor.cols, spec.compute)),
     }
 }
 
@@ -214,13 +214,13 @@ impl<'a> Assembler<'a> {
 
     fn weights(
         mut self,
-        frozen: &'a [(BaseTensor, Placement)],
+        frozen: &'a [(BaseTensor, Destination)],
         trainable: &'a Trainable,
     ) -> Weights {
         for (tensor, placement) in frozen {
-            if let Placement::Frozen(value) = *placement {
+            if let Destination::Frozen(value) = *placement {
                 self.insert(tensor, Part::Base, Parameter::frozen(value));
-            } else if let Placement::Quantized(weight) = *placement {
+            } else if let Destination::Quantized(weight) = *placement {
                 self.quantized.insert(&tensor.module, weight);
             }
         }

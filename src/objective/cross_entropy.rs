@@ -7,16 +7,16 @@ pub const SFT: Task = Task {
     examples: ExampleKind::Conversation,
     keys: &[],
     metrics: &["eval_perplexity|perplexity"],
-    objective: from_keys::<CrossEntropy>,
+    objective: from_keys::<NextTokenLoss>,
 };
 
 pub const PRETRAIN: Task =
     Task { spellings: "pretrain|pt", examples: ExampleKind::Document, ..SFT };
 
 #[derive(Debug, serde::Deserialize)]
-pub struct CrossEntropy {}
+pub struct NextTokenLoss {}
 
-impl Objective for CrossEntropy {
+impl Objective for NextTokenLoss {
     fn summarize(&self, scores: &[Score]) -> Summary {
         let mean = sum(scores, |it| it.cross_entropy[0]) / sum(scores, |it| it.targets[0] as f64);
         let z_loss = sum(scores, |it| it.z_loss) / sum(scores, |it| it.scored_rows as f64);

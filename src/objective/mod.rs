@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-pub use cross_entropy::CrossEntropy;
+pub use cross_entropy::NextTokenLoss;
 
 /// The values of `task_type`. Advice names the first task that takes a kind of example.
 pub const TASKS: &[Task] = &[cross_entropy::SFT, cross_entropy::PRETRAIN, dpo::DPO];

@@ -15,7 +15,7 @@ use super::durable::{file_names, parent_of};
 use super::ownership::{Owner, Written, owner};
 use super::plain::is_shard;
 use super::run_folder::{RunFolder, is_cut};
-use crate::model::checkpoint::{Checkpoint as TensorFiles, WEIGHT_FILES};
+use crate::model::checkpoint::{TensorFiles, WEIGHT_FILES};
 use crate::model::hub::{ADAPTER_FILES, CHAT_TEMPLATE, TEMPLATE_RECORD};
 
 pub(super) const NOTE: &str = "blake3";

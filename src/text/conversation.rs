@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::compact_json;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum ChatRole {
     System,
     User,
     Assistant,
@@ -17,16 +17,16 @@ pub enum Role {
     Observation,
 }
 
-impl Role {
+impl ChatRole {
     /// Whether the model writes such messages, and so learns them.
     pub fn is_answer(self) -> bool {
-        matches!(self, Role::Assistant | Role::FunctionCall)
+        matches!(self, ChatRole::Assistant | ChatRole::FunctionCall)
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message {
-    pub role: Role,
+    pub role: ChatRole,
     pub content: String,
     /// The `input` of an Alpaca record. The `alpaca` template gives it a heading; all others put it
     /// on a new line after `content`.
@@ -44,7 +44,7 @@ pub struct Message {
 }
 
 impl Message {
-    pub fn new(role: Role, content: impl Into<String>) -> Self {
+    pub fn new(role: ChatRole, content: impl Into<String>) -> Self {
         Self {
             role,
             content: content.into(),
@@ -57,7 +57,7 @@ impl Message {
         }
     }
 
-    /// The calls of a `Role::FunctionCall`, if its content is JSON of that shape.
+    /// The calls of a `ChatRole::FunctionCall`, if its content is JSON of that shape.
     pub fn calls(&self) -> Option<Vec<Call>> {
         let mut calls = Call::list(&self.content)?;
         for (call, id) in calls.iter_mut().zip(&self.call_ids) {
@@ -73,7 +73,7 @@ impl Message {
             _ => calls.iter().map(written).collect(),
         };
         let call_ids = calls.into_iter().map(|call| call.id).collect();
-        Self { call_ids, ..Self::new(Role::FunctionCall, compact_json(&content)) }
+        Self { call_ids, ..Self::new(ChatRole::FunctionCall, compact_json(&content)) }
     }
 }
 

@@ -5,7 +5,7 @@ mod encoded;
 mod template;
 mod tokenizer;
 
-pub use conversation::{Call, Conversation, Message, Role};
+pub use conversation::{Call, ChatRole, Conversation, Message};
 pub use encoded::{Encoded, Kind, Piece};
 pub use template::{Defaults, Template, TooCostly, compact_json, leaves_thought_open, python_json};
 pub use tokenizer::{PlainStream, StreamDecoder, Tokenizer};

@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::batch::Sample;
-use super::engine::{MemoryPlan, Workload};
+use super::engine::{MemoryPlan, RunShape};
 use super::run::replica::Replica;
 use super::run::state::RunState;
 use super::run::step::TrainStep;
@@ -34,11 +34,11 @@ pub struct Measurement {
 }
 
 /// A step of the plan's batch, with every sequence at its full length.
-pub fn job(plan: &Plan, architecture: Architecture, spec: Spec) -> Result<Workload> {
+pub fn job(plan: &Plan, architecture: Architecture, spec: Spec) -> Result<RunShape> {
     let examples = plan.task.examples;
     ensure!(examples != ExampleKind::Pair, "bench cannot time task_type {}", plan.task.name());
     let length = plan.data.max_seq_length;
-    Ok(Workload {
+    Ok(RunShape {
         architecture,
         spec,
         objective: plan.objective(),
@@ -54,7 +54,7 @@ pub fn job(plan: &Plan, architecture: Architecture, spec: Spec) -> Result<Worklo
 pub fn measure(
     device: Device,
     mut plan: Plan,
-    job: &Workload,
+    job: &RunShape,
     memory: MemoryPlan,
     steps: u64,
     began: Instant,

@@ -23,7 +23,7 @@ const MOST_WAITING_ROWS: usize = 1 << 20;
 
 /// What is to be run, and how large it gets.
 #[derive(Clone, Debug)]
-pub struct Workload {
+pub struct RunShape {
     pub architecture: Architecture,
     pub spec: Spec,
     pub objective: Arc<dyn Objective>,
@@ -36,7 +36,7 @@ pub struct Workload {
     pub world: World,
 }
 
-impl Workload {
+impl RunShape {
     /// What an fp16 job becomes when it overflows.
     pub fn in_bf16(&self) -> Self {
         Self { spec: Spec { compute: DType::Bf16, ..self.spec.clone() }, ..self.clone() }
@@ -66,7 +66,7 @@ pub struct TrainingEngine {
     pub extents: Extents,
     pub generator: Option<Generator>,
     decoder: Decoder,
-    job: Workload,
+    job: RunShape,
     memory: MemoryPlan,
     flops: FlopCounter,
     /// Row 0 takes the gradients' sum of squares and the rest the losses, so one read brings both.
@@ -110,7 +110,7 @@ impl StepGradients {
 
 impl TrainingEngine {
     /// Takes all the memory that the job will ever need. The model is still to be loaded.
-    pub fn allocate(device: &mut Device, job: &Workload, memory: MemoryPlan) -> Result<Self> {
+    pub fn allocate(device: &mut Device, job: &RunShape, memory: MemoryPlan) -> Result<Self> {
         Self::allocate_around(device, job, memory, None, None)
     }
 
@@ -130,7 +130,7 @@ impl TrainingEngine {
 
     fn allocate_around(
         device: &mut Device,
-        job: &Workload,
+        job: &RunShape,
         memory: MemoryPlan,
         gradients: Option<Matrix>,
         moments: Option<Moments>,

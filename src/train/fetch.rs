@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use crate::dist::ProcessGroup;
-use crate::model::hub::{Access, FolderKind, Pretrained};
+use crate::model::hub::{FolderKind, HubAccess, Pretrained};
 use crate::store::adapter::SavedAdapter;
 use crate::store::checksum::verify_model;
 use crate::text::Template;
@@ -13,7 +13,7 @@ use crate::text::Template;
 pub fn fetch(
     name: &str,
     kind: FolderKind,
-    access: &Access,
+    access: &HubAccess,
     group: &ProcessGroup,
 ) -> Result<Pretrained> {
     let progress = group.progress();
@@ -22,12 +22,12 @@ pub fn fetch(
 
 /// The base called `name` is taken at the commit that `adapter` was trained on, unless `access`
 /// names another.
-pub fn base_access(name: &str, access: Access, adapter: Option<&SavedAdapter>) -> Access {
+pub fn base_access(name: &str, access: HubAccess, adapter: Option<&SavedAdapter>) -> HubAccess {
     let origin = adapter.and_then(SavedAdapter::origin);
     let recorded = origin.filter(|origin| origin.name_or_path.eq_ignore_ascii_case(name));
     // Other tools' files spell out the default.
     let stated = access.revision.filter(|revision| revision != "main");
-    Access { revision: stated.or_else(|| recorded?.revision), ..access }
+    HubAccess { revision: stated.or_else(|| recorded?.revision), ..access }
 }
 
 /// Whether `template` was taken only because none was stated, saved with the adapter or fetched.
@@ -43,7 +43,7 @@ pub fn fetch_weights(source: &mut Pretrained, group: &ProcessGroup) -> Result<()
 
 pub fn open_adapter(
     name: &str,
-    access: &Access,
+    access: &HubAccess,
     group: &ProcessGroup,
 ) -> Result<(SavedAdapter, PathBuf)> {
     let mut source = fetch(name, FolderKind::Adapter, access, group)?;

@@ -25,19 +25,19 @@ pub enum Hardware {
 
 impl Hardware {
     /// For a process that has the machine to itself.
-    pub fn find(wanted: args::Device) -> Result<Self> {
+    pub fn find(wanted: args::DeviceChoice) -> Result<Self> {
         Self::find_share(wanted, MachineShare::first_of(1))
     }
 
     /// A GPU that is present but unusable is an error, never a reason to take the CPU.
-    pub fn find_share(wanted: args::Device, share: MachineShare) -> Result<Self> {
+    pub fn find_share(wanted: args::DeviceChoice, share: MachineShare) -> Result<Self> {
         let gpus = Self::gpus(wanted)?;
         if !gpus.is_empty() {
             // Slurm can show each rank only its own GPUs. Two ranks on one are refused later.
             let gpu = &gpus[share.gpu % gpus.len()];
             return Ok(Self::Gpu(Box::new(gpu.clone()), gpu.memory()?));
         }
-        if wanted == args::Device::Cuda {
+        if wanted == args::DeviceChoice::Cuda {
             return Ok(Self::AbsentGpu);
         }
         Ok(Self::Cpu {
@@ -47,8 +47,8 @@ impl Hardware {
         })
     }
 
-    pub fn gpus(wanted: args::Device) -> Result<Vec<Gpu>> {
-        if wanted == args::Device::Cpu { Ok(Vec::new()) } else { cuda::probe() }
+    pub fn gpus(wanted: args::DeviceChoice) -> Result<Vec<Gpu>> {
+        if wanted == args::DeviceChoice::Cpu { Ok(Vec::new()) } else { cuda::probe() }
     }
 
     /// Takes account of the buffers that NCCL has allocated since the GPU was found.

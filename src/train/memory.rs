@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 
-use super::engine::{MemoryPlan, TrainingEngine, Workload};
+use super::engine::{MemoryPlan, RunShape, TrainingEngine};
 use super::hardware::Hardware;
 use crate::args::{self, OptimizerState, Recompute};
 use crate::backend::{DType, Matrix, Purpose};
@@ -69,16 +69,16 @@ impl fmt::Display for Forecast {
 }
 
 pub struct Planner<'a> {
-    pub job: &'a Workload,
+    pub job: &'a RunShape,
     pub hardware: &'a Hardware,
-    pub settings: &'a args::Memory,
+    pub settings: &'a args::MemoryArgs,
     /// `None` is no limit.
     pub budget: Option<u64>,
 }
 
 impl<'a> Planner<'a> {
     /// Within `max_memory`, and within what the hardware has.
-    pub fn new(job: &'a Workload, hardware: &'a Hardware, settings: &'a args::Memory) -> Self {
+    pub fn new(job: &'a RunShape, hardware: &'a Hardware, settings: &'a args::MemoryArgs) -> Self {
         let budget = settings.max_bytes.into_iter().chain(hardware.available()).min();
         Self { job, hardware, settings, budget }
     }
@@ -235,7 +235,7 @@ impl<'a> Planner<'a> {
 
     /// From the most that is useful down to the longest example.
     fn token_choices(&self) -> Vec<usize> {
-        let Workload { longest_example, step_tokens, .. } = *self.job;
+        let RunShape { longest_example, step_tokens, .. } = *self.job;
         if let Some(stated) = self.settings.micro_batch_tokens {
             return vec![stated.min(step_tokens.max(longest_example))];
         }
@@ -289,7 +289,7 @@ impl<'a> Planner<'a> {
             if length < self.job.longest_sequence {
                 let longest_example = sides * length;
                 let job =
-                    Workload { longest_sequence: length, longest_example, ..self.job.clone() };
+                    RunShape { longest_sequence: length, longest_example, ..self.job.clone() };
                 let plan = MemoryPlan { micro_batch_tokens: longest_example, ..plan };
                 if (Planner { job: &job, ..*self }).forecast(plan)?.fits() {
                     return Ok(Some(length));

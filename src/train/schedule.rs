@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use crate::args::{Curve, Interval, Length, Run, Schedule, Warmup};
+use crate::args::{Curve, Interval, Length, RunArgs, Schedule, Warmup};
 
 /// A run's length in optimizer steps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -12,7 +12,7 @@ pub struct Steps {
 }
 
 impl Steps {
-    pub fn new(run: &Run, examples: usize, global_batch: usize) -> Self {
+    pub fn new(run: &RunArgs, examples: usize, global_batch: usize) -> Self {
         let per_epoch = match run.drop_last {
             true => examples / global_batch,
             false => examples.div_ceil(global_batch),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::engine::Workload;
+use super::engine::RunShape;
 use super::fetch::{base_access, falls_back, fetch, fetch_weights, open_adapter};
 use super::hardware::Hardware;
 use super::memory::{Forecast, Planner};
@@ -14,7 +14,7 @@ use super::schedule::Steps;
 use crate::args::{Mode, Plan};
 use crate::data::{self, Dataset};
 use crate::dist::{ProcessGroup, World};
-use crate::model::hub::{Access, FolderKind, Pretrained};
+use crate::model::hub::{FolderKind, HubAccess, Pretrained};
 use crate::model::{Architecture, Lora, Spec, Storage, Trained};
 use crate::objective::ExampleKind;
 use crate::report::Reporter;
@@ -31,7 +31,7 @@ pub struct Setup {
     /// `None` when the model has no tokenizer, which pre-tokenised data does not need.
     pub template: Option<Template>,
     pub data: data::Prepared,
-    pub job: Workload,
+    pub job: RunShape,
     pub global_batch: usize,
     /// Zero steps when the run only evaluates.
     pub steps: Steps,
@@ -50,14 +50,14 @@ impl Setup {
     ) -> Result<Self> {
         reporter.say_plan();
         let name = &plan.model.name_or_path;
-        let stated = Access::from(&plan.model);
+        let stated = HubAccess::from(&plan.model);
         // A revision names a commit of the model, not of the repositories beside it.
-        let access = Access { revision: None, ..stated.clone() };
+        let access = HubAccess { revision: None, ..stated.clone() };
         let continued =
             plan.adapter.continue_from.as_ref().map(|name| open_adapter(name, &access, group));
         let continued = continued.transpose()?;
         let saved = continued.as_ref().map(|(adapter, _)| adapter);
-        let stated = Access { revision: commit.or(stated.revision), ..stated };
+        let stated = HubAccess { revision: commit.or(stated.revision), ..stated };
         let base = fetch(name, FolderKind::Model, &base_access(name, stated, saved), group)?;
         let architecture = Architecture::read(base.folder())?;
         let adapter_folder = continued.as_ref().map(|(_, folder)| folder.as_path());
@@ -114,7 +114,7 @@ impl Setup {
 
     /// Replaces the batch that the arguments and the number of ranks give.
     pub fn set_global_batch(&mut self, global_batch: usize) -> Result<()> {
-        let Workload { architecture, spec, world, .. } = self.job.clone();
+        let RunShape { architecture, spec, world, .. } = self.job.clone();
         self.job = size_job(&self.plan, architecture, spec, &self.data, global_batch, world)?;
         self.steps = count_steps(&self.plan, &self.data, global_batch);
         self.global_batch = global_batch;
@@ -131,7 +131,7 @@ impl Setup {
 
     /// The model, the run's length and the memory by purpose.
     pub fn describe(&self, forecast: &Forecast) -> String {
-        let Workload { architecture, spec, .. } = &self.job;
+        let RunShape { architecture, spec, .. } = &self.job;
         let Steps { total, per_epoch } = self.steps;
         let mut rows = vec![
             ("device", format!("{} in {}", self.hardware.name(), spec.compute.name())),
@@ -244,7 +244,7 @@ fn size_job(
     data: &data::Prepared,
     global_batch: usize,
     world: World,
-) -> Result<Workload> {
+) -> Result<RunShape> {
     let train = data.train.as_ref().filter(|_| plan.run.train);
     let sets = || [train, data.eval.as_ref(), data.predict.as_ref()].into_iter().flatten();
     let longest_example = sets().map(Dataset::longest_example).max();
@@ -253,7 +253,7 @@ fn size_job(
     let all_tokens = sets().next().map_or(0, Dataset::total_tokens);
     let step_tokens =
         longest_example.saturating_mul(global_batch.div_ceil(world.size)).min(all_tokens as usize);
-    Ok(Workload {
+    Ok(RunShape {
         architecture,
         spec,
         objective: plan.objective(),

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::engine::Workload;
+use super::engine::RunShape;
 use super::setup::Setup;
 use crate::model::{BaseWeights, Trained};
 use crate::objective::ExampleKind;
@@ -20,7 +20,7 @@ impl Setup {
         else {
             return Ok(None);
         };
-        let Workload { architecture, spec, .. } = &mut self.job;
+        let RunShape { architecture, spec, .. } = &mut self.job;
         let resolved = spec.resolve(&mut architecture.clone())?;
         // A head that is trained whole needs no help, and PEFT cannot change rows of a normalised one.
         let (Trained::Adapter(lora), Some(head), false) =

@@ -50,7 +50,7 @@ pub fn assert_reruns(plan: &Plan) {
 #[test]
 fn defaults_are_fireflys_adapter_and_transformers_trainer() {
     let plan = plan("");
-    let Adapter { rank, alpha, dropout, targets, .. } = &plan.adapter;
+    let AdapterArgs { rank, alpha, dropout, targets, .. } = &plan.adapter;
     assert_eq!((rank.value, alpha.value, dropout.value, rank.stated), (64, 16.0, 0.05, false));
     assert_eq!((plan.model.mode, &targets.value), (Mode::Qlora, &Targets::AllLinear));
     assert_eq!((plan.run.batch_size, plan.run.length, plan.run.seed), (8, Length::Epochs(3.0), 42));

@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use trainer::backend::{DType, Device};
-use trainer::model::checkpoint::Checkpoint;
+use trainer::model::checkpoint::TensorFiles;
 use trainer::model::{Storage, read_json};
 
 use crate::model::support::*;
@@ -44,7 +44,7 @@ fn compare(
     let model = load_adapted(device, folder, &case(name).join("adapter"), compute, storage)?;
     let (records, numbers) =
         (records(name)?, read_json::<Value>(&case(name).join("expected.json"))?);
-    let expected = Checkpoint::open_file(&case(name).join("expected.safetensors"))?;
+    let expected = TensorFiles::open_file(&case(name).join("expected.safetensors"))?;
     let prefix = if model.spec.storage == Storage::Dense { "" } else { "nf4_" };
     if prefix.is_empty() {
         let found = logits(device, &model, &records[0].input_ids)?;

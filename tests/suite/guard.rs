@@ -242,7 +242,7 @@ fn a_forward_overflow_moves_the_run_to_bf16() {
     let model = scratch.path("model");
     fs::create_dir(&model).unwrap();
     fs::copy(fixture("models/llama3/config.json"), model.join("config.json")).unwrap();
-    let stored = trainer::model::checkpoint::Checkpoint::open(&fixture("models/llama3")).unwrap();
+    let stored = trainer::model::checkpoint::TensorFiles::open(&fixture("models/llama3")).unwrap();
     let contents: Vec<_> = stored
         .names()
         .map(|name| (name.to_owned(), stored.get(name).unwrap().shape().to_vec()))

@@ -7,7 +7,7 @@ use std::process::{Command, Output};
 
 use serde_json::Value;
 use tempfile::TempDir;
-use trainer::model::checkpoint::Checkpoint;
+use trainer::model::checkpoint::TensorFiles;
 
 use crate::support::{fixture, trainer};
 
@@ -74,7 +74,7 @@ pub fn logged(output: &Path, key: &str) -> Vec<f64> {
 }
 
 pub fn tensors(path: &Path) -> Tensors {
-    let file = Checkpoint::open_file(path).unwrap();
+    let file = TensorFiles::open_file(path).unwrap();
     file.names().map(|name| (name.into(), file.get(name).unwrap().all_floats().unwrap())).collect()
 }
 

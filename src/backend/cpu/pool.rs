@@ -23,7 +23,7 @@ const WORKERS: u64 = OPEN - 1;
 const OPEN: u64 = 1 << 23;
 const REGION: u64 = 2 * OPEN;
 
-type Job<'a> = &'a (dyn Fn(usize) + Sync);
+type RegionBody<'a> = &'a (dyn Fn(usize) + Sync);
 
 #[derive(Default)]
 struct Signal {
@@ -60,7 +60,7 @@ impl Signal {
 #[derive(Default)]
 struct Shared {
     state: AtomicU64,
-    /// Points to the [`Job`] of the open region.
+    /// Points to the [`RegionBody`] of the open region.
     job: AtomicPtr<()>,
     panicked: AtomicBool,
     stopping: AtomicBool,
@@ -82,7 +82,7 @@ impl Shared {
             seen = joined.unwrap_or_else(|closed| closed) / REGION;
             if joined.is_ok() {
                 // SAFETY: `Pool::run` keeps the job alive until all who joined have left.
-                let job = unsafe { *self.job.load(SeqCst).cast::<Job<'_>>() };
+                let job = unsafe { *self.job.load(SeqCst).cast::<RegionBody<'_>>() };
                 if panic::catch_unwind(AssertUnwindSafe(|| job(thread))).is_err() {
                     self.panicked.store(true, SeqCst);
                 }
@@ -112,7 +112,7 @@ impl Pool {
     }
 
     /// Calls `job(0)` here, and `job(thread)` once on each worker that turns up meanwhile.
-    pub fn run(&mut self, job: Job<'_>) {
+    pub fn run(&mut self, job: RegionBody<'_>) {
         let shared = &*self.shared;
         shared.job.store(ptr::from_ref(&job).cast_mut().cast(), SeqCst);
         shared.state.fetch_add(REGION | OPEN, SeqCst);

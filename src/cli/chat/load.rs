@@ -14,7 +14,7 @@ use crate::cli::flags::text;
 use crate::dist::ProcessGroup;
 use crate::model::decoder;
 use crate::model::generation::Generator;
-use crate::model::hub::{ADAPTER_CONFIG, Access};
+use crate::model::hub::{ADAPTER_CONFIG, HubAccess};
 use crate::model::{Architecture, Model, Spec, Storage, Trained};
 use crate::report::Transfer;
 use crate::store::adapter::SavedAdapter;
@@ -54,7 +54,7 @@ impl ChatModel {
         }
         let opened = named.filter(|_| whole_model.is_none());
         let opened = opened
-            .map(|name| open_adapter(name, &Access::default(), &ProcessGroup::single()))
+            .map(|name| open_adapter(name, &HubAccess::default(), &ProcessGroup::single()))
             .transpose()?;
         let (adapter, folder) = opened.unzip();
         let (base_name, mut base) =

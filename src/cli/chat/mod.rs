@@ -15,7 +15,7 @@ use super::flags::flag;
 use super::{Outcome, Phase, base};
 use crate::model::generation::{Ending, Request, Sampler};
 use crate::terminal::inert;
-use crate::text::{Conversation, Message, Role};
+use crate::text::{ChatRole, Conversation, Message};
 use load::ChatModel;
 
 const CLEAR: &str = "/clear";
@@ -147,7 +147,7 @@ impl Chat {
         let ChatModel { template, generator, .. } = &self.loaded;
         let context = generator.capacity().longest_sequence;
         let budget = context - self.most_tokens.min(context / 2);
-        let mut kept = [&self.history[..], &[Message::new(Role::User, message)]].concat();
+        let mut kept = [&self.history[..], &[Message::new(ChatRole::User, message)]].concat();
         let prompt = loop {
             let prompt = template.encode_prompt(&Conversation::from(kept.clone()))?;
             if prompt.len() <= budget || kept.len() == 1 {

@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use super::field::{Field, is_among};
 use super::turn::{Turn, joined};
-use super::{Recogniser, Record, Shape, Skip, messages, reasoning};
-use crate::text::Role;
+use super::{Recogniser, Record, Shape, SkipReason, messages, reasoning};
+use crate::text::ChatRole;
 
 impl Recogniser<'_> {
     pub(super) fn conversation(&self, record: Field, shape: Shape) -> Result<Record> {
@@ -15,7 +15,7 @@ impl Recogniser<'_> {
         };
         let mut answer = joined(answer);
         if self.is_undesirable(record, shape, &answer)? {
-            return Ok(Record::Skipped(Skip::Undesirable));
+            return Ok(Record::Skipped(SkipReason::Undesirable));
         }
         for (field, text) in reasoning::fields(&record)? {
             if !self.is_column(record, field) {
@@ -67,7 +67,7 @@ impl Recogniser<'_> {
         }
         match field.value.as_str() {
             // The answer is a dialogue that the model should write out as text.
-            Some(text) => Ok((prompt, vec![Turn::new(Role::Assistant, text.into())])),
+            Some(text) => Ok((prompt, vec![Turn::new(ChatRole::Assistant, text.into())])),
             None => Err(field.error(
                 "its first message is not the assistant's; if it is JSON for the model to write, \
                  write it as a text; if it is the whole dialogue, name the field \"messages\"",
@@ -89,7 +89,7 @@ impl Recogniser<'_> {
             turns.extend(as_prompt(listed));
             return Ok(turns);
         }
-        let mut question = Turn::new(Role::User, prompt.text_or_python_json()?);
+        let mut question = Turn::new(ChatRole::User, prompt.text_or_python_json()?);
         question.message.input =
             record.filled(&layout.query).map(|input| input.text_or_python_json()).transpose()?;
         if question.is_blank() {
@@ -104,7 +104,7 @@ impl Recogniser<'_> {
         field.refuse_texts()?;
         match messages::held(field, self.layout)? {
             Some(turns) => Ok(turns),
-            None => Ok(vec![Turn::new(Role::Assistant, field.text_or_python_json()?)]),
+            None => Ok(vec![Turn::new(ChatRole::Assistant, field.text_or_python_json()?)]),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::args::Columns;
 use crate::objective::{ExampleKind, Task};
-use crate::text::Role;
+use crate::text::ChatRole;
 
 /// For each part of a record, the names that may hold it; the first one present counts.
 #[derive(Clone, Debug)]
@@ -22,7 +22,7 @@ pub struct Schema {
     pub role: Vec<String>,
     pub content: Vec<String>,
     /// Spellings of the roles, matched in any case; the first match counts.
-    pub roles: Vec<(String, Role)>,
+    pub roles: Vec<(String, ChatRole)>,
     /// Whether `dataset_info.json` names the fields, in which case the arguments do not.
     pub is_listed: bool,
 }
@@ -31,17 +31,17 @@ impl Default for Schema {
     fn default() -> Self {
         let names = |names: &[&str]| names.iter().map(|&name| name.to_owned()).collect();
         let roles = [
-            ("user human prompter", Role::User),
-            ("assistant gpt chatgpt model bot chatbot ai bard bing", Role::Assistant),
-            ("system developer", Role::System),
-            ("function_call function-call tool_call tool_calls tool_use", Role::FunctionCall),
+            ("user human prompter", ChatRole::User),
+            ("assistant gpt chatgpt model bot chatbot ai bard bing", ChatRole::Assistant),
+            ("system developer", ChatRole::System),
+            ("function_call function-call tool_call tool_calls tool_use", ChatRole::FunctionCall),
             (
                 "observation tool function ipython environment tool_response tool_result \
                  tool_results tool_output function_response function-response function_result",
-                Role::Observation,
+                ChatRole::Observation,
             ),
         ];
-        let spellings = |(names, role): (&'static str, Role)| {
+        let spellings = |(names, role): (&'static str, ChatRole)| {
             names.split_whitespace().map(move |name| (name.to_owned(), role))
         };
         Self {
@@ -69,7 +69,7 @@ impl Default for Schema {
 }
 
 impl Schema {
-    pub fn role_of(&self, name: &str) -> Option<Role> {
+    pub fn role_of(&self, name: &str) -> Option<ChatRole> {
         let known = self.roles.iter().find(|(known, _)| known.eq_ignore_ascii_case(name.trim()));
         known.map(|&(_, role)| role)
     }

@@ -8,7 +8,7 @@ use super::layout::Schema;
 use super::parts::{self, Segment};
 use super::turn::Turn;
 use super::{loss, reasoning, tools};
-use crate::text::{Message, Role, compact_json};
+use crate::text::{ChatRole, Message, compact_json};
 
 const CALLS: [&str; 3] = ["tool_calls", "function_call", "function_calls"];
 const DEFINITIONS: [&str; 2] = ["tools", "functions"];
@@ -102,21 +102,21 @@ fn turns(item: Field, layout: &Schema) -> Result<(Vec<Turn>, Vec<&'static str>)>
     let content = || item.required(&layout.content);
     match (role, item.filled(&["observation"])) {
         // Firefly keeps a call and its result in one message.
-        (Role::Observation, Some(result)) => {
+        (ChatRole::Observation, Some(result)) => {
             let name = item.required(&["name"])?;
             let arguments = item.required(&["parameters"])?;
             let call = json!({ "name": name.text()?, "arguments": arguments.value });
             let turns = [
-                Turn::new(Role::FunctionCall, compact_json(&call)),
+                Turn::new(ChatRole::FunctionCall, compact_json(&call)),
                 tools::result(result, None)?.into(),
             ];
             Ok((turns.into(), vec!["name", "parameters", "observation"]))
         }
-        (Role::Observation, None) => {
+        (ChatRole::Observation, None) => {
             let result = tools::result(content()?, tools::id(item)?)?;
             Ok((vec![result.into()], tools::CALL_ID.into()))
         }
-        (Role::FunctionCall, _) if calls.is_empty() => {
+        (ChatRole::FunctionCall, _) if calls.is_empty() => {
             let mut call = tools::written_call(content()?)?;
             if call.call_ids.is_empty() {
                 call.call_ids.push(tools::id(item)?);
@@ -145,7 +145,7 @@ fn turns(item: Field, layout: &Schema) -> Result<(Vec<Turn>, Vec<&'static str>)>
 }
 
 /// At least one turn. Anthropic's results come as parts of the user's message.
-fn turns_of(role: Role, segment: Segment) -> impl Iterator<Item = Turn> {
+fn turns_of(role: ChatRole, segment: Segment) -> impl Iterator<Item = Turn> {
     let Segment { text, reasoning, calls, results } = segment;
     let is_silent = text.trim().is_empty();
     let message = match calls.is_empty() {
@@ -172,10 +172,10 @@ pub fn history(field: Field, layout: &Schema) -> Result<Vec<Turn>> {
 }
 
 fn exchange(question: String, answer: String) -> [Turn; 2] {
-    [Turn::new(Role::User, question), Turn::new(Role::Assistant, answer)]
+    [Turn::new(ChatRole::User, question), Turn::new(ChatRole::Assistant, answer)]
 }
 
-fn role(field: Field, layout: &Schema) -> Result<Role> {
+fn role(field: Field, layout: &Schema) -> Result<ChatRole> {
     let roles = "one of the roles system, user, assistant, function_call and observation";
     layout.role_of(&field.text()?).ok_or_else(|| field.expected(roles))
 }

@@ -18,9 +18,9 @@ mod weights;
 use anyhow::Result;
 use serde_json::{Map, Value};
 
-use super::records::Skip;
+use super::records::SkipReason;
 use crate::objective::{ExampleKind, Task};
-use crate::text::{Conversation, Role, Template};
+use crate::text::{ChatRole, Conversation, Template};
 use field::Field;
 pub use layout::Schema;
 pub use turn::Turn;
@@ -49,7 +49,7 @@ pub enum Record {
         chosen: Vec<u32>,
         rejected: Vec<u32>,
     },
-    Skipped(Skip),
+    Skipped(SkipReason),
 }
 
 /// A conversation that has a prompt and ends with a trained answer.
@@ -98,7 +98,7 @@ impl Recogniser<'_> {
         }
         let shape = self.shape(record)?;
         if self.has_zero_weight(record, shape)? {
-            return Ok(Record::Skipped(Skip::Undesirable));
+            return Ok(Record::Skipped(SkipReason::Undesirable));
         }
         match shape {
             Shape::Tokens => self.tokens(record),
@@ -114,7 +114,7 @@ impl Recogniser<'_> {
                 Ok(Record::Verbatim { prompt: String::new(), answers })
             }
             Shape::Document => Ok(match record.required(&self.layout.text)? {
-                text if text.is_blank() => Record::Skipped(Skip::NoText),
+                text if text.is_blank() => Record::Skipped(SkipReason::NoText),
                 text => Record::Document(text.text()?),
             }),
         }
@@ -186,7 +186,7 @@ impl Recogniser<'_> {
     }
 
     /// Adds the system message and tools, and drops what follows the last trained answer.
-    fn dialogue(&self, record: Field, turns: Vec<Turn>) -> Result<Result<Dialogue, Skip>> {
+    fn dialogue(&self, record: Field, turns: Vec<Turn>) -> Result<Result<Dialogue, SkipReason>> {
         let system = record.filled(&self.layout.system).map(|field| field.text()).transpose()?;
         let wrapped = record.filled(&["input"]).filter(|input| input.value.is_object());
         let tools = record
@@ -201,17 +201,17 @@ impl Recogniser<'_> {
         }
 
         let Some(last) = turns.iter().rposition(Turn::is_trained) else {
-            return Ok(Err(Skip::NoAnswer));
+            return Ok(Err(SkipReason::NoAnswer));
         };
         turns.truncate(last + 1);
-        if !turns.iter().any(|turn| turn.message.role == Role::User && !turn.is_blank()) {
-            return Ok(Err(Skip::NoPrompt));
+        if !turns.iter().any(|turn| turn.message.role == ChatRole::User && !turn.is_blank()) {
+            return Ok(Err(SkipReason::NoPrompt));
         }
-        turns.retain(|turn| turn.message.role != Role::System || !turn.is_blank());
-        if turns[0].message.role != Role::System
+        turns.retain(|turn| turn.message.role != ChatRole::System || !turn.is_blank());
+        if turns[0].message.role != ChatRole::System
             && let Some(system) = system
         {
-            turns.insert(0, Turn::new(Role::System, system));
+            turns.insert(0, Turn::new(ChatRole::System, system));
         }
         Ok(Ok(Dialogue { turns, tools, variables: variables(record)? }))
     }

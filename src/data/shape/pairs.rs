@@ -5,8 +5,8 @@ use serde_json::Value;
 
 use super::field::Field;
 use super::turn::{Turn, joined};
-use super::{Recogniser, Record, Skip, messages};
-use crate::text::Role;
+use super::{Recogniser, Record, SkipReason, messages};
+use crate::text::ChatRole;
 
 impl Recogniser<'_> {
     /// The two answers in one list, as LLaMA-Factory once had them.
@@ -34,7 +34,8 @@ impl Recogniser<'_> {
                     if is_list { messages::list(chosen, layout)? } else { self.answer(chosen)? };
                 (chosen, self.answer(rejected)?)
             };
-        let is_whole = |answer: &[Turn]| answer.iter().any(|turn| turn.message.role == Role::User);
+        let is_whole =
+            |answer: &[Turn]| answer.iter().any(|turn| turn.message.role == ChatRole::User);
         if !is_whole(&chosen) && !is_whole(&rejected) {
             if let Some(pair) = self.rendered(record, &[&chosen, &rejected])? {
                 return Ok(pair);
@@ -68,12 +69,12 @@ impl Recogniser<'_> {
         let (chosen, mut rejected) = (whole(&chosen)?, whole(&rejected)?);
         let answered = |turns: &[Turn]| turns.last().is_some_and(Turn::is_trained);
         if !answered(&chosen) || !answered(&rejected) {
-            return Ok(Record::Skipped(Skip::NoAnswer));
+            return Ok(Record::Skipped(SkipReason::NoAnswer));
         }
         let last = Box::new(rejected.remove(rejected.len() - 1));
         let shared = chosen[..chosen.len() - 1].iter().map(|turn| &turn.message);
         if !shared.eq(rejected.iter().map(|turn| &turn.message)) {
-            return Ok(Record::Skipped(Skip::DifferentPrompts));
+            return Ok(Record::Skipped(SkipReason::DifferentPrompts));
         }
         let pair = |chosen| Record::Pair { chosen, rejected: last };
         Ok(self.dialogue(record, chosen)?.map_or_else(Record::Skipped, pair))

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 
 use super::field::{Field, is_among};
 use super::{loss, tools, turn};
-use crate::text::{Call, Message, Role};
+use crate::text::{Call, ChatRole, Message};
 
 pub const TEXT: [&str; 3] = ["text", "input_text", "output_text"];
 pub const MEDIA: [&str; 7] =
@@ -39,7 +39,7 @@ pub struct Segment {
 }
 
 /// Whether `value` is meant as parts, and not as the JSON that `role` writes.
-fn is_typed(value: &Value, role: Role) -> bool {
+fn is_typed(value: &Value, role: ChatRole) -> bool {
     let is_known = |kind: &str| {
         [&TEXT[..], &MEDIA, &THOUGHT, &CALL, &RESULT].iter().any(|kinds| kinds.contains(&kind))
             || FOREIGN.split_whitespace().any(|foreign| foreign == kind)
@@ -62,7 +62,7 @@ fn is_typed(value: &Value, role: Role) -> bool {
     }
 }
 
-pub fn read(field: Field, role: Role) -> Result<Content> {
+pub fn read(field: Field, role: ChatRole) -> Result<Content> {
     field.refuse_texts()?;
     let mut content = Content::default();
     match field.value {
@@ -77,7 +77,7 @@ pub fn read(field: Field, role: Role) -> Result<Content> {
 
 /// Content that can only be text.
 pub fn text(field: Field) -> Result<String> {
-    match read(field, Role::System)?.segments.swap_remove(0) {
+    match read(field, ChatRole::System)?.segments.swap_remove(0) {
         Segment { text, reasoning: None, calls, results }
             if calls.is_empty() && results.is_empty() =>
         {

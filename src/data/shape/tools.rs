@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::field::{Field, is_among};
 use super::{loss, parts};
-use crate::text::{Call, Message, Role};
+use crate::text::{Call, ChatRole, Message};
 
 pub const CALL_ID: [&str; 4] = ["tool_call_id", "tool_use_id", "call_id", "id"];
 const ARGUMENTS: [&str; 6] = ["arguments", "parameters", "input", "args", "kwargs", "params"];
@@ -95,7 +95,7 @@ pub fn written_call(field: Field) -> Result<Message> {
     let text = field.text_or_json()?;
     // The record's own spelling stays, unless its arguments have a name that templates do not know.
     let spelled = |json: &str| -> Result<Message> {
-        let message = Message::new(Role::FunctionCall, json);
+        let message = Message::new(ChatRole::FunctionCall, json);
         let calls = written(field, json)?.filter(|calls| Some(calls) != message.calls().as_ref());
         Ok(calls.map_or(message, Message::calling))
     };
@@ -137,5 +137,5 @@ pub fn result(field: Field, id: Option<String>) -> Result<Message> {
         Value::Array(items) if items.first().is_some_and(is_part) => (parts::text(field)?, false),
         value => (field.text_or_json()?, !value.is_string() && !value.is_null()),
     };
-    Ok(Message { call_ids: vec![id], is_json, ..Message::new(Role::Observation, text) })
+    Ok(Message { call_ids: vec![id], is_json, ..Message::new(ChatRole::Observation, text) })
 }

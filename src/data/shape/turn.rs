@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::text::{Message, Role};
+use crate::text::{ChatRole, Message};
 
 /// A message, and whether it carries a loss if it is an answer.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,7 +24,7 @@ impl From<Message> for Turn {
 }
 
 impl Turn {
-    pub fn new(role: Role, content: String) -> Self {
+    pub fn new(role: ChatRole, content: String) -> Self {
         Message::new(role, content).into()
     }
 
@@ -49,8 +49,8 @@ impl Turn {
     fn continues_with(&self, next: &Self) -> bool {
         self.in_prompt == next.in_prompt
             && match (self.message.role, next.message.role) {
-                (Role::Assistant | Role::FunctionCall, Role::FunctionCall) => true,
-                (Role::Assistant, Role::Assistant) => {
+                (ChatRole::Assistant | ChatRole::FunctionCall, ChatRole::FunctionCall) => true,
+                (ChatRole::Assistant, ChatRole::Assistant) => {
                     self.message.fields == next.message.fields
                         && (self.has_loss == next.has_loss || self.is_blank())
                 }
@@ -62,7 +62,7 @@ impl Turn {
         let Self { mut message, mut has_loss, text_has_loss, mut tools, .. } = next;
         let own = &mut self.message;
         let words = match own.role {
-            Role::Assistant => Some(own.content.clone()).filter(|text| !text.trim().is_empty()),
+            ChatRole::Assistant => Some(own.content.clone()).filter(|text| !text.trim().is_empty()),
             _ => own.remark.take(),
         };
         self.text_has_loss = match (&words, &message.remark) {
@@ -70,7 +70,7 @@ impl Turn {
             (Some(_), Some(_)) => self.text_has_loss && text_has_loss,
             (None, _) => text_has_loss,
         };
-        if own.role == Role::FunctionCall {
+        if own.role == ChatRole::FunctionCall {
             has_loss &= self.has_loss;
             if let Some(calls) = own.calls().zip(message.calls()) {
                 let both = Message::calling([calls.0, calls.1].concat());
@@ -80,7 +80,7 @@ impl Turn {
             }
         }
         match message.role {
-            Role::Assistant => {
+            ChatRole::Assistant => {
                 message.content = lines(words, Some(message.content)).unwrap_or_default()
             }
             _ => message.remark = lines(words, message.remark),

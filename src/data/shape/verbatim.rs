@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::field::{Field, is_among};
 use super::turn::Turn;
 use super::{Recogniser, Record, messages, tools};
-use crate::text::{Message, Role};
+use crate::text::{ChatRole, Message};
 
 impl Recogniser<'_> {
     /// The record as verbatim text, if its prompt is already rendered.
@@ -23,7 +23,7 @@ impl Recogniser<'_> {
         let text = |turns: &&[Turn]| match turns {
             [
                 Turn {
-                    message: Message { role: Role::Assistant, reasoning: None, content, .. },
+                    message: Message { role: ChatRole::Assistant, reasoning: None, content, .. },
                     ..
                 },
             ] => Ok(if turns[0].is_trained() { content.clone() } else { String::new() }),
@@ -71,7 +71,7 @@ impl Recogniser<'_> {
         let speakers = text.lines().filter_map(|line| line.split_once(':'));
         let roles = speakers.filter_map(|(name, _)| self.layout.role_of(name.trim_matches('#')));
         let roles = Vec::from_iter(roles);
-        roles.contains(&Role::User) && roles.contains(&Role::Assistant)
+        roles.contains(&ChatRole::User) && roles.contains(&ChatRole::Assistant)
             || self.template.is_some_and(|template| template.is_rendered(text))
     }
 

@@ -14,7 +14,7 @@ use super::shape::Schema;
 use crate::args::{Data, Plan, Sources, nearest};
 use crate::bounded::{self, MAX_SETTINGS_BYTES};
 use crate::objective::{ExampleKind, Task};
-use crate::text::Role;
+use crate::text::ChatRole;
 use paths::{FoundFile, Listing, Search};
 
 const INFO_FILE: &str = "dataset_info.json";
@@ -171,11 +171,11 @@ fn named(all: &Map<String, Value>, name: &str, task: &Task) -> Result<(PathBuf, 
         match tag.as_str() {
             "role_tag" => layout.role = vec![spelling],
             "content_tag" => layout.content = vec![spelling],
-            "user_tag" => layout.roles.insert(0, (spelling, Role::User)),
-            "assistant_tag" => layout.roles.insert(0, (spelling, Role::Assistant)),
-            "system_tag" => layout.roles.insert(0, (spelling, Role::System)),
-            "function_tag" => layout.roles.insert(0, (spelling, Role::FunctionCall)),
-            "observation_tag" => layout.roles.insert(0, (spelling, Role::Observation)),
+            "user_tag" => layout.roles.insert(0, (spelling, ChatRole::User)),
+            "assistant_tag" => layout.roles.insert(0, (spelling, ChatRole::Assistant)),
+            "system_tag" => layout.roles.insert(0, (spelling, ChatRole::System)),
+            "function_tag" => layout.roles.insert(0, (spelling, ChatRole::FunctionCall)),
+            "observation_tag" => layout.roles.insert(0, (spelling, ChatRole::Observation)),
             _ => bail!(
                 "the tag {tag:?} is unknown; there are role_tag, content_tag, user_tag, \
                  assistant_tag, system_tag, function_tag and observation_tag"

@@ -86,11 +86,11 @@ impl TensorFile {
 }
 
 /// The tensors of one file, or of a model's shards.
-pub struct Checkpoint {
+pub struct TensorFiles {
     files: Vec<TensorFile>,
 }
 
-impl Checkpoint {
+impl TensorFiles {
     /// Opens the first weight format of which `folder` has every file.
     pub fn open(folder: &Path) -> Result<Self> {
         let mut lacking = None;

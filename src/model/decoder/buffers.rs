@@ -8,7 +8,7 @@ use super::tokens::HeadTokens;
 use crate::backend::op::Spans;
 use crate::backend::{DType, Device, Matrix, Purpose};
 use crate::model::Model;
-use crate::model::arena::Arena;
+use crate::model::arena::DeviceArena;
 
 /// The largest pass that a decoder can take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,7 +78,7 @@ impl Buffers {
         let hidden = architecture.hidden;
         let trains = matches!(passes, Passes::Training { .. });
         let count = if trains { architecture.layers.len() + 1 } else { 2 };
-        let (streams, _) = Arena::carve(device, Purpose::Activations, |arena| {
+        let (streams, _) = DeviceArena::carve(device, Purpose::Activations, |arena| {
             (0..count).map(|_| arena.matrix(tokens, hidden, DType::F32)).collect()
         })?;
         let position_tables = PositionTables::allocate(device, architecture, longest_sequence)?;
@@ -125,7 +125,7 @@ pub(super) struct HeadBuffers {
 }
 
 impl HeadBuffers {
-    pub fn carve(arena: &mut Arena, model: &Model, tokens: usize) -> Self {
+    pub fn carve(arena: &mut DeviceArena, model: &Model, tokens: usize) -> Self {
         let mut rows = |dtype| arena.matrix(tokens, model.architecture.hidden, dtype);
         Self {
             scored: rows(DType::F32),

@@ -28,7 +28,7 @@ pub use mlp::Mlp;
 pub use positions::Positions;
 use prefixes::PrefixMaps;
 
-use super::arena::Arena;
+use super::arena::DeviceArena;
 use super::{Model, Sequence};
 use crate::backend::op::{CrossEntropy, Linear, Parameter, Projection, Weight};
 use crate::backend::{Device, GraphKey, Matrix, Op};
@@ -74,9 +74,10 @@ impl Pass {
 impl Decoder {
     pub fn allocate(device: &mut Device, model: &Model, capacity: Capacity) -> Result<Self> {
         let mut buffers = Buffers::allocate(device, model, capacity)?;
-        let head = |arena: &mut Arena| HeadBuffers::carve(arena, model, capacity.tokens);
-        let activations = Activations::allocate(device, model, &mut buffers, Arena::measure(head))?;
-        let head = head(&mut Arena::over(activations.whole));
+        let head = |arena: &mut DeviceArena| HeadBuffers::carve(arena, model, capacity.tokens);
+        let activations =
+            Activations::allocate(device, model, &mut buffers, DeviceArena::measure(head))?;
+        let head = head(&mut DeviceArena::over(activations.whole));
         let trained_inputs = Default::default();
         Ok(Self { buffers, activations, head, pass: Pass::default(), trained_inputs })
     }

@@ -65,14 +65,14 @@ impl FolderKind {
 
 /// What replaces the Hub's defaults and environment variables.
 #[derive(Clone, Debug, Default)]
-pub struct Access {
+pub struct HubAccess {
     pub revision: Option<String>,
     pub cache_dir: Option<PathBuf>,
     pub token: Option<Secret>,
 }
 
-impl From<&args::Model> for Access {
-    fn from(model: &args::Model) -> Self {
+impl From<&args::ModelArgs> for HubAccess {
+    fn from(model: &args::ModelArgs) -> Self {
         let revision = model.revision.clone();
         let cache_dir = model.cache_dir.clone();
         Self { revision, cache_dir, token: model.hub_token.clone() }
@@ -89,7 +89,7 @@ impl Pretrained {
     pub fn open(
         name: &str,
         kind: FolderKind,
-        access: &Access,
+        access: &HubAccess,
         progress: OnDownload<'_>,
     ) -> Result<Self> {
         let path = Path::new(name);

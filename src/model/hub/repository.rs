@@ -13,7 +13,7 @@ use super::client::{FileLookup, HubClient, RemoteFile};
 use super::download::{ByteCounts, Download};
 use super::retry::{RequestError, RetryPolicy, retry};
 use super::{
-    ADDED_TOKENS, Access, CHAT_TEMPLATE, FolderKind, GENERATION_CONFIG, SPECIAL_TOKENS,
+    ADDED_TOKENS, CHAT_TEMPLATE, FolderKind, GENERATION_CONFIG, HubAccess, SPECIAL_TOKENS,
     TEMPLATE_RECORD, TOKENIZER_CONFIG, TOOL_TEMPLATE, VOCABULARIES, environment, join,
 };
 use crate::args::Secret;
@@ -48,7 +48,7 @@ pub struct Repository {
 }
 
 impl Repository {
-    pub fn new(name: &str, kind: FolderKind, access: &Access) -> Self {
+    pub fn new(name: &str, kind: FolderKind, access: &HubAccess) -> Self {
         Self {
             name: name.to_owned(),
             revision: access.revision.as_deref().unwrap_or("main").trim().to_owned(),

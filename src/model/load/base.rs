@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::bitsandbytes::state_name;
 use crate::backend::DType;
-use crate::model::checkpoint::{Checkpoint, StoredTensor};
+use crate::model::checkpoint::{StoredTensor, TensorFiles};
 use crate::model::{Architecture, BaseTensor, Role};
 
 /// Buffers that older code saved beside the weights, and that follow from the config.
@@ -15,7 +15,7 @@ const DERIVED: [&str; 6] =
     ["inv_freq", "cos_cached", "sin_cached", "attn.bias", "masked_bias", "future_mask"];
 
 pub struct BaseWeights {
-    pub(super) checkpoint: Checkpoint,
+    pub(super) checkpoint: TensorFiles,
     /// The one stored matrix of a tied embedding and head.
     tied: Option<String>,
 }
@@ -23,7 +23,7 @@ pub struct BaseWeights {
 impl BaseWeights {
     /// `architecture` is as the folder's config gives it, before any growth.
     pub fn open(folder: &Path, architecture: &Architecture) -> Result<Self> {
-        let checkpoint = Checkpoint::open(folder)?;
+        let checkpoint = TensorFiles::open(folder)?;
         let tensors = architecture.tensors();
         let tables: Vec<_> =
             tensors.iter().filter(|tensor| tensor.is_table()).map(BaseTensor::name).collect();

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use crate::backend::nf4::{BLOCK, GROUP, LEVELS, Nf4Weight, Scales};
 use crate::backend::{Device, Matrix};
-use crate::model::checkpoint::{Checkpoint, StoredTensor, all_finite};
+use crate::model::checkpoint::{StoredTensor, TensorFiles, all_finite};
 
 /// The name of the tensor that describes a quantised one.
 pub fn state_name(weight: &str) -> String {
@@ -24,7 +24,7 @@ struct State {
 /// Fills `weight`, and returns it with its offset. All that is read goes into `checksum`.
 pub fn load(
     device: &mut Device,
-    checkpoint: &Checkpoint,
+    checkpoint: &TensorFiles,
     name: &str,
     mut weight: Nf4Weight,
     checksum: &mut Digest,

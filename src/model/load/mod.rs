@@ -12,9 +12,9 @@ use anyhow::Result;
 
 pub use base::BaseWeights;
 
-use super::arena::Arena;
+use super::arena::DeviceArena;
 use super::trainable::unit_row_norm;
-use super::weights::Placement;
+use super::weights::Destination;
 use super::{Architecture, BaseTensor, Model, Role};
 use crate::backend::{DType, Device, Op, Purpose};
 use stream::Job;
@@ -33,15 +33,15 @@ impl Model {
             Architecture { vocabulary: self.stored_vocabulary, ..self.architecture.clone() };
         let base = BaseWeights::open(folder, &stored)?;
         self.clear(device)?;
-        let needs_norm = |(tensor, placement): &(BaseTensor, Placement)| {
+        let needs_norm = |(tensor, placement): &(BaseTensor, Destination)| {
             stored.normalized_head
                 && tensor.role == Role::Head
-                && matches!(placement, Placement::Frozen(_))
+                && matches!(placement, Destination::Frozen(_))
         };
         let norm = self.placements.iter().any(needs_norm);
         let norm =
             norm.then(|| unit_row_norm(device, Purpose::Staging, stored.hidden)).transpose()?;
-        let job = |placed: &(BaseTensor, Placement)| Job {
+        let job = |placed: &(BaseTensor, Destination)| Job {
             tensor: placed.0.clone(),
             placement: placed.1,
             norm: norm.filter(|_| needs_norm(placed)),
@@ -70,7 +70,7 @@ impl Model {
 
     /// The sizes of the buffers that [`Model::load`] takes on the device while it runs.
     pub fn staging_bytes(&self) -> [usize; 2] {
-        let job = |(tensor, placement): &(BaseTensor, Placement)| Job {
+        let job = |(tensor, placement): &(BaseTensor, Destination)| Job {
             tensor: tensor.clone(),
             placement: *placement,
             norm: None,
@@ -99,11 +99,11 @@ impl BaseWeights {
         double: bool,
     ) -> Result<Vec<f32>> {
         let (rows, cols) = (tensor.rows, tensor.cols);
-        let ((weight, y), _) = Arena::carve(device, Purpose::Staging, |arena| {
+        let ((weight, y), _) = DeviceArena::carve(device, Purpose::Staging, |arena| {
             (arena.quantized(rows, cols, double), arena.matrix(rows, cols, DType::F32))
         })?;
         let job =
-            Job { tensor: tensor.clone(), placement: Placement::Quantized(weight), norm: None };
+            Job { tensor: tensor.clone(), placement: Destination::Quantized(weight), norm: None };
         for weight in stream::run(device, self, &[job], &mut |_, _| {})?.quantized {
             device.run(Op::Dequantize { weight, y })?;
         }

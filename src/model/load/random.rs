@@ -7,7 +7,7 @@ use rand_chacha::ChaCha8Rng;
 use super::scales;
 use crate::backend::nf4::BLOCK;
 use crate::backend::{DType, Device, Matrix};
-use crate::model::weights::Placement;
+use crate::model::weights::Destination;
 use crate::model::{Model, Role};
 
 /// Values repeat with this period. It is prime, so that rows differ.
@@ -29,12 +29,12 @@ impl Model {
         for (tensor, placement) in self.placements.clone() {
             let start = random.random_range(0..PERIOD);
             match placement {
-                Placement::Quantized(weight) => {
+                Destination::Quantized(weight) => {
                     tile(device, weight.codes, &codes, start)?;
                     let maxima = vec![BOUND; (weight.rows * weight.cols).div_ceil(BLOCK)];
                     self.update_quantized(scales::store(device, weight, &maxima)?);
                 }
-                Placement::Frozen(view) | Placement::Trained(view) => {
+                Destination::Frozen(view) | Destination::Trained(view) => {
                     match (tensor.role, view.dtype) {
                         (Role::NormWeight, _) => device.upload(view, &vec![1.0_f32; view.cols])?,
                         (_, DType::F32) => tile(device, view, &wide, start)?,

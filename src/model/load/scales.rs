@@ -73,19 +73,20 @@ mod tests {
     use super::*;
     use crate::backend::reference::Reference;
     use crate::backend::{DType, Op, Purpose};
-    use crate::model::arena::Arena;
-    use crate::model::checkpoint::Checkpoint;
+    use crate::model::arena::DeviceArena;
+    use crate::model::checkpoint::TensorFiles;
 
     #[test]
     fn nested_scales_are_those_of_bitsandbytes_bit_for_bit() -> Result<()> {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/nf4");
         for name in ["normal", "zero_block", "outliers", "ragged", "odd_f32"] {
-            let file = Checkpoint::open_file(&folder.join(format!("{name}.safetensors")))?;
+            let file = TensorFiles::open_file(&folder.join(format!("{name}.safetensors")))?;
             let floats = |name| file.get(name)?.all_floats();
             let &[rows, cols] = file.get("input")?.shape() else { panic!("not a matrix") };
             let device = &mut Device::new(Box::new(Reference::new()));
-            let (weight, _) =
-                Arena::carve(device, Purpose::Weights, |arena| arena.quantized(rows, cols, true))?;
+            let (weight, _) = DeviceArena::carve(device, Purpose::Weights, |arena| {
+                arena.quantized(rows, cols, true)
+            })?;
             device.upload(weight.codes, &file.get("packed")?.bytes()?)?;
             let weight = store(device, weight, &floats("single.absmax")?)?;
 

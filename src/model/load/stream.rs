@@ -12,7 +12,7 @@ use crate::backend::nf4::{BLOCK, Nf4Weight};
 use crate::backend::op::Norm;
 use crate::backend::{DType, Device, Matrix, Op, Purpose};
 use crate::model::BaseTensor;
-use crate::model::weights::Placement;
+use crate::model::weights::Destination;
 
 /// Small enough to be in the cache still when it is quantised.
 const CHUNK_ELEMENTS: usize = 1 << 19;
@@ -21,7 +21,7 @@ const CHUNKS_AHEAD: usize = 8;
 /// A tensor and its destination. Rows beyond the stored ones get the stored rows' mean.
 pub(super) struct Job {
     pub tensor: BaseTensor,
-    pub placement: Placement,
+    pub placement: Destination,
     /// Applied to each row on the way.
     pub norm: Option<Norm>,
 }
@@ -62,7 +62,7 @@ pub(super) fn staging_floats(jobs: &[Job]) -> [usize; 2] {
     let most = |size: fn(&Job) -> usize| jobs.iter().map(size).max().unwrap_or(1);
     let chunk = most(|job| job.chunk_rows() * job.tensor.cols);
     let blocks = most(|job| match job.placement {
-        Placement::Quantized(_) => job.elements().div_ceil(BLOCK),
+        Destination::Quantized(_) => job.elements().div_ceil(BLOCK),
         _ => 1,
     });
     [chunk, blocks]
@@ -158,7 +158,7 @@ impl Writer<'_> {
     fn fill(&mut self, base: &BaseWeights, job: &Job) -> Result<Option<Nf4Weight>> {
         if base.is_quantized(&job.tensor) {
             let name = job.tensor.name();
-            let Placement::Quantized(weight) = job.placement else {
+            let Destination::Quantized(weight) = job.placement else {
                 bail!("{name} is stored in 4 bits")
             };
             let mut sum = checksum();
@@ -174,7 +174,7 @@ impl Writer<'_> {
             // The reader may have finished already.
             self.spent.send(chunk.bytes).ok();
         }
-        let Placement::Quantized(weight) = job.placement else { return Ok(None) };
+        let Destination::Quantized(weight) = job.placement else { return Ok(None) };
         let maxima =
             self.device.download(self.maxima.reshape(1, job.elements().div_ceil(BLOCK)))?;
         scales::store(self.device, weight, &maxima).map(Some)
@@ -187,13 +187,13 @@ impl Writer<'_> {
         let rows = chunk.bytes.len() / dtype.bytes() / cols;
         let x = Matrix { dtype, ..self.staging }.reshape(rows, cols);
         let op = match job.placement {
-            Placement::Quantized(weight) => {
+            Destination::Quantized(weight) => {
                 let (start, end) = (row * cols, (row + rows) * cols);
                 let codes = weight.codes.slice_cols(start / 2..end.div_ceil(2));
                 let maxima = self.maxima.slice_cols(start / BLOCK..end.div_ceil(BLOCK));
                 Op::Quantize { x: x.reshape(1, rows * cols), codes, maxima }
             }
-            Placement::Frozen(whole) | Placement::Trained(whole) => {
+            Destination::Frozen(whole) | Destination::Trained(whole) => {
                 let y = whole.slice_rows(row..row + rows);
                 match job.norm {
                     Some(norm) => Op::Norm { norm, x, y, skip: None },

@@ -170,7 +170,7 @@ pub(super) fn to_json(lora: &Lora, architecture: &Architecture, origin: &Origin)
 /// The adapter to train: the one that the arguments describe, or the continued one, whose shape
 /// and scale they cannot change. Also returns a sentence for each stated value that gave way.
 pub fn choose(
-    wanted: &args::Adapter,
+    wanted: &args::AdapterArgs,
     continued: Option<Lora>,
     architecture: &Architecture,
 ) -> (Lora, Vec<String>) {

@@ -9,7 +9,7 @@ use super::config::AdapterConfig;
 use super::{Origin, STORAGE_NOTE, table_factors};
 use crate::args::{self, Targets};
 use crate::backend::{DType, Device};
-use crate::model::checkpoint::{Checkpoint, StoredTensor};
+use crate::model::checkpoint::{StoredTensor, TensorFiles};
 use crate::model::hub::{ADAPTER_CONFIG, ADAPTER_FILES};
 use crate::model::{
     Architecture, BaseTensor, Lora, Model, Part, Role, Spec, Storage, Trained, TrainedTensor,
@@ -21,7 +21,7 @@ use crate::text::Template;
 pub struct SavedAdapter {
     folder: PathBuf,
     config: AdapterConfig,
-    checkpoint: Checkpoint,
+    checkpoint: TensorFiles,
     /// From each tensor's name in today's PEFT to its name in the file.
     names: BTreeMap<String, String>,
 }
@@ -60,7 +60,7 @@ impl SavedAdapter {
         let file = file.with_context(|| {
             format!("{} has no {}", folder.display(), ADAPTER_FILES.join(" or "))
         })?;
-        let checkpoint = Checkpoint::open_file(&file)?;
+        let checkpoint = TensorFiles::open_file(&file)?;
         checksum::verify(&file)?;
         let renamed = |name: &str| Some((current_name(name)?, name.to_owned()));
         let names: BTreeMap<_, _> = checkpoint.names().filter_map(renamed).collect();

@@ -5,20 +5,20 @@ use serde_json::{Map, Value as Json, json};
 
 use super::entries::Entry;
 use super::json::{from_json, python_json};
-use super::layout::Part;
+use super::layout::TextKind;
 use super::marks::Marks;
 use super::support::{Definitions, Reasoning, Support};
 use crate::text::conversation::function;
-use crate::text::{Call, Conversation, Role};
+use crate::text::{Call, ChatRole, Conversation};
 
-pub struct Variables<'a> {
+pub struct JinjaInput<'a> {
     pub support: &'a Support,
     pub conversation: &'a Conversation,
     pub marks: &'a Marks<'a>,
     pub prompt: bool,
 }
 
-impl Variables<'_> {
+impl JinjaInput<'_> {
     /// The entries that `marked` picks get marks around their texts.
     pub fn variables(&self, entries: &[Entry], marked: impl Fn(usize) -> bool) -> Value {
         let messages = entries.iter().enumerate().map(|(index, entry)| {
@@ -48,26 +48,26 @@ impl Variables<'_> {
         index: usize,
         entry: &Entry,
         is_history: bool,
-        text: &impl Fn(Part, &str) -> String,
+        text: &impl Fn(TextKind, &str) -> String,
     ) -> Value {
         let role = match entry.role {
-            Role::System => "system",
-            Role::User => "user",
-            Role::Assistant | Role::FunctionCall => "assistant",
-            Role::Observation => self.support.result_role,
+            ChatRole::System => "system",
+            ChatRole::User => "user",
+            ChatRole::Assistant | ChatRole::FunctionCall => "assistant",
+            ChatRole::Observation => self.support.result_role,
         };
-        let string_of = |string: &str| Value::from(text(Part::Json, string));
+        let string_of = |string: &str| Value::from(text(TextKind::Json, string));
         let mut content = String::new();
         let mut rest = Vec::new();
         match (entry.thought, self.support.reasoning) {
             (Some(thought), Reasoning::Field(name)) => {
-                rest.push((name, text(Part::Reasoning, thought.text).into()));
+                rest.push((name, text(TextKind::Reasoning, thought.text).into()));
             }
             (Some(thought), form)
                 if form == Reasoning::Inline
                     || form == Reasoning::Stripped && is_history && thought.is_inline =>
             {
-                let reasoning = text(Part::Reasoning, thought.text.trim_matches('\n'));
+                let reasoning = text(TextKind::Reasoning, thought.text.trim_matches('\n'));
                 content = [thought.opening, &reasoning, thought.closing].concat();
             }
             _ => {}
@@ -76,9 +76,9 @@ impl Variables<'_> {
         let content = match &entry.value {
             Some(value) => from_json(value, &|key| self.literal(key), &string_of),
             None => {
-                content += &text(Part::Content, &entry.text);
+                content += &text(TextKind::Content, &entry.text);
                 match entry.role.is_answer() {
-                    true => content += &text(Part::Json, &entry.appendix),
+                    true => content += &text(TextKind::Json, &entry.appendix),
                     false => content += &self.marks.literal(&entry.appendix),
                 }
                 let is_null = self.support.calls.is_some_and(|form| form.null_content);
@@ -86,16 +86,17 @@ impl Variables<'_> {
                     Value::from_pairs([("type", kind.to_owned()), (kind, text)])
                 };
                 match part {
-                    Some(part) => {
-                        vec![typed("thinking", text(Part::Reasoning, part)), typed("text", content)]
-                            .into()
-                    }
+                    Some(part) => vec![
+                        typed("thinking", text(TextKind::Reasoning, part)),
+                        typed("text", content),
+                    ]
+                    .into(),
                     None if is_null && content.is_empty() && !entry.calls.is_empty() => ().into(),
                     None => content.into(),
                 }
             }
         };
-        rest.extend(entry.input.map(|input| ("input", text(Part::Content, input).into())));
+        rest.extend(entry.input.map(|input| ("input", text(TextKind::Content, input).into())));
         if entry.role.is_answer() {
             rest.push(("trained", self.marks.trained(index).into()));
         }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::thinking::SWITCH;
-use crate::text::{Conversation, Message, Role};
+use crate::text::{ChatRole, Conversation, Message};
 
 /// Starts the line that [`Defaults::exported`] puts before a template.
 const MARK: &str = "{# What training added to each conversation. #}";
@@ -40,11 +40,11 @@ impl Defaults {
     pub(super) fn apply<'a>(&self, conversation: &'a Conversation) -> Cow<'a, Conversation> {
         let first = |role| conversation.messages.iter().position(|message| message.role == role);
         let mut completed = Cow::Borrowed(conversation);
-        if let (Some(prefix), Some(question)) = (&self.source_prefix, first(Role::User)) {
+        if let (Some(prefix), Some(question)) = (&self.source_prefix, first(ChatRole::User)) {
             completed.to_mut().messages[question].content.insert_str(0, prefix);
         }
-        if let Some(system) = self.system.as_ref().filter(|_| first(Role::System) != Some(0)) {
-            completed.to_mut().messages.insert(0, Message::new(Role::System, system));
+        if let Some(system) = self.system.as_ref().filter(|_| first(ChatRole::System) != Some(0)) {
+            completed.to_mut().messages.insert(0, Message::new(ChatRole::System, system));
         }
         if let Some(on) =
             self.enable_thinking.filter(|_| !conversation.variables.contains_key(SWITCH))

@@ -10,14 +10,14 @@ use super::support::{Definitions, Support};
 use super::think::{self, CLOSE, OPEN, Thought};
 use super::thinking;
 use crate::text::conversation::function;
-use crate::text::{Call, Conversation, Message, Role};
+use crate::text::{Call, ChatRole, Conversation, Message};
 
 const TOOLS_HEADING: &str = "You can call the tools below. To call one, answer with a JSON object \
                              that has its \"name\" and \"arguments\".";
 
 /// A message as the template gets it.
 pub struct Entry<'a> {
-    pub role: Role,
+    pub role: ChatRole,
     pub text: Cow<'a, str>,
     /// Text after the content that is never cut: a call or the tools, if the template has no syntax.
     pub appendix: String,
@@ -35,7 +35,7 @@ pub struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    fn new(role: Role, text: Cow<'a, str>) -> Self {
+    fn new(role: ChatRole, text: Cow<'a, str>) -> Self {
         Self {
             role,
             text,
@@ -74,11 +74,11 @@ impl Support {
             entries.iter_mut().for_each(|entry| entry.thought = None);
         }
         let has_system =
-            |entries: &[Entry]| entries.first().is_some_and(|it| it.role == Role::System);
+            |entries: &[Entry]| entries.first().is_some_and(|it| it.role == ChatRole::System);
         let in_system = matches!(self.definitions, Definitions::Listed | Definitions::OnSystem);
         if in_system && !conversation.tools.is_empty() {
             if !has_system(&entries) {
-                entries.insert(0, Entry::new(Role::System, "".into()));
+                entries.insert(0, Entry::new(ChatRole::System, "".into()));
             }
             if self.definitions == Definitions::Listed {
                 let tools = conversation.tools.iter().map(|tool| python_json(function(tool)));
@@ -88,7 +88,7 @@ impl Support {
         }
         if !self.system
             && has_system(&entries)
-            && let Some(question) = entries.iter().rposition(|entry| entry.role == Role::User)
+            && let Some(question) = entries.iter().rposition(|entry| entry.role == ChatRole::User)
         {
             let Entry { text, appendix, .. } = entries.remove(0);
             let question = &mut entries[question - 1].text;
@@ -102,7 +102,7 @@ impl Support {
         let (thought, text) = words(message)?;
         let mut entry = Entry { thought, fields: Some(fields), ..Entry::new(*role, text.into()) };
         match (role, message.input.as_deref().filter(|input| !input.is_empty())) {
-            (Role::FunctionCall, _) if self.calls.is_some() => {
+            (ChatRole::FunctionCall, _) if self.calls.is_some() => {
                 entry.calls = ids.assign(message.calls().context(
                     "a function call must be JSON with \"name\" and \"arguments\", or a list of those",
                 )?);
@@ -113,11 +113,11 @@ impl Support {
                      mistral or llama3"
                 );
             }
-            (Role::FunctionCall, _) => {
+            (ChatRole::FunctionCall, _) => {
                 ids.assign(message.calls().unwrap_or_default());
                 entry.append("\n", content);
             }
-            (Role::Observation, _) => {
+            (ChatRole::Observation, _) => {
                 entry.answers = Some(ids.answered(message.call_ids.iter().flatten().next()));
                 let value = message.is_json.then(|| serde_json::from_str(content)).transpose()?;
                 entry.value = value.filter(|value| self.takes_result(value));
@@ -139,8 +139,8 @@ pub fn leaves_thought_open(message: &Message) -> bool {
 /// Splits `message` into its reasoning and its text, without any call.
 pub fn words(message: &Message) -> Result<(Option<Thought<'_>>, &str)> {
     let text = match message.role {
-        Role::Assistant => &message.content,
-        Role::FunctionCall => message.remark.as_deref().unwrap_or_default(),
+        ChatRole::Assistant => &message.content,
+        ChatRole::FunctionCall => message.remark.as_deref().unwrap_or_default(),
         _ => return Ok((None, &message.content)),
     };
     let reasoning = message.reasoning.as_deref().map(think::without_tags);
@@ -148,7 +148,7 @@ pub fn words(message: &Message) -> Result<(Option<Thought<'_>>, &str)> {
     let is_block = |(thought, rest): &(Thought, &str)| match reasoning {
         _ if thought.opening.contains(OPEN) => true,
         Some(reasoning) => reasoning.trim() == thought.text.trim(),
-        None => message.role == Role::FunctionCall || !rest.trim().is_empty(),
+        None => message.role == ChatRole::FunctionCall || !rest.trim().is_empty(),
     };
     let (inline, rest) = Thought::split(text).filter(is_block).unzip();
     let Some(reasoning) = reasoning else { return Ok((inline, rest.unwrap_or(text))) };

@@ -13,7 +13,7 @@ pub struct Layout {
     /// Where the messages' texts came out, in order.
     pub texts: Vec<TextSpan>,
     /// The marked texts that did not come out, each with its message.
-    pub lost: Vec<(usize, Part)>,
+    pub lost: Vec<(usize, TextKind)>,
     /// The messages that a named template trains, each with the byte at which that begins.
     pub trained: Vec<(usize, usize)>,
 }
@@ -27,7 +27,7 @@ pub struct Cut {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Part {
+pub enum TextKind {
     Content,
     Reasoning,
     /// A call's name, or a string in its arguments or in a result.
@@ -37,7 +37,7 @@ pub enum Part {
 #[derive(Clone, Copy)]
 pub struct TextSpan {
     pub message: usize,
-    pub part: Part,
+    pub part: TextKind,
     /// `None` if the template dropped the beginning.
     pub start: Option<usize>,
     pub end: usize,

@@ -9,7 +9,7 @@ use std::ops::{Range, RangeInclusive};
 
 use anyhow::{Context, Result};
 
-use super::layout::{Layout, Part, TextSpan};
+use super::layout::{Layout, TextKind, TextSpan};
 use super::think::CLOSE;
 use crate::text::Conversation;
 use crate::text::tokenizer::{AddedToken, Matcher, TextPosition};
@@ -78,7 +78,7 @@ pub struct Marks<'a> {
     /// The size of the conversation.
     pub bytes: usize,
     /// Whose text each pair of marks encloses.
-    given: RefCell<Vec<(usize, Part)>>,
+    given: RefCell<Vec<(usize, TextKind)>>,
 }
 
 impl<'a> Marks<'a> {
@@ -129,7 +129,7 @@ impl<'a> Marks<'a> {
 
     /// `literal`, marked as a text of `message`. The marks go inside any white space at the ends,
     /// so that a template can still trim it.
-    pub fn text(&self, message: usize, part: Part, text: &str) -> String {
+    pub fn text(&self, message: usize, part: TextKind, text: &str) -> String {
         let core = text.trim();
         if core.is_empty() {
             return text.to_owned();
@@ -175,7 +175,7 @@ impl<'a> Marks<'a> {
         // value's own position is its first occurrence after the text that precedes it.
         let mut previous = 0;
         for (places, (message, part)) in places.iter().zip(given) {
-            let later = places.iter().find(|&&place| part == Part::Json && place > previous);
+            let later = places.iter().find(|&&place| part == TextKind::Json && place > previous);
             match later.or(places.first()) {
                 Some(&home) => (layout.texts[home].is_repeat, previous) = (false, home),
                 None => layout.lost.push((message, part)),

@@ -31,8 +31,8 @@ use std::sync::Arc;
 use anyhow::{Context as _, Result};
 
 use super::tokenizer::{AddedToken, TextPosition, TokenOffsets};
-use super::{Conversation, Encoded, Message, Role, Tokenizer};
-use context::Variables;
+use super::{ChatRole, Conversation, Encoded, Message, Tokenizer};
+use context::JinjaInput;
 pub use defaults::Defaults;
 use entries::Entry;
 pub use entries::leaves_thought_open;
@@ -226,7 +226,7 @@ impl Template {
                 None => (None, whole),
             },
         };
-        Ok(Message { reasoning, ..Message::new(Role::Assistant, content) })
+        Ok(Message { reasoning, ..Message::new(ChatRole::Assistant, content) })
     }
 
     fn support(&self, conversation: &Conversation) -> &Support {
@@ -265,7 +265,7 @@ impl Template {
     ) -> Result<Layout> {
         let marks = Marks::new(conversation, &self.control)?;
         let context =
-            Variables { support: self.support(conversation), conversation, marks: &marks, prompt };
+            JinjaInput { support: self.support(conversation), conversation, marks: &marks, prompt };
         let variables = context.variables(entries, marked);
         let mut text = self.jinja.render(variables, entries.len(), marks.bytes)?;
         if prompt && thinking::is_off(conversation) {

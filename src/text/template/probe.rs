@@ -8,16 +8,16 @@ use super::support::{Calls, Definitions, Reasoning, Support};
 use super::think::{self, CLOSING, OPEN};
 use super::thinking::{self, SWITCH};
 use super::{Template, control_tokens};
-use crate::text::Role::{Assistant, FunctionCall, Observation, System, User};
+use crate::text::ChatRole::{Assistant, FunctionCall, Observation, System, User};
 use crate::text::tokenizer::AddedToken;
-use crate::text::{Conversation, Kind, Message, Role};
+use crate::text::{ChatRole, Conversation, Kind, Message};
 
 const TOOL: &str = "probe_tool";
 const THOUGHT: &str = "probe thought";
 const GLM_RESULT: &str = "<|observation|>";
 
-fn dialogue(roles: &[Role]) -> Conversation {
-    let message = |(index, &role): (usize, &Role)| match role {
+fn dialogue(roles: &[ChatRole]) -> Conversation {
+    let message = |(index, &role): (usize, &ChatRole)| match role {
         FunctionCall => {
             Message::new(role, json!({"name": TOOL, "arguments": {"key": "value"}}).to_string())
         }
@@ -131,7 +131,8 @@ impl Template {
         let parameters = json!({"type": "object", "properties": {"key": key}, "required": ["key"]});
         let tool = json!({"name": TOOL, "description": "A tool", "parameters": parameters});
         for tools in [vec![], vec![json!({"type": "function", "function": tool})]] {
-            let sample = |roles: &[Role]| Conversation { tools: tools.clone(), ..dialogue(roles) };
+            let sample =
+                |roles: &[ChatRole]| Conversation { tools: tools.clone(), ..dialogue(roles) };
             if !tools.is_empty() {
                 self.learn_definitions(&sample(&[User, Assistant]));
             }
@@ -226,7 +227,7 @@ impl Template {
         self.rendered(sample).is_ok_and(|text| text.contains(TOOL))
     }
 
-    fn learn_calls(&mut self, sample: &impl Fn(&[Role]) -> Conversation) {
+    fn learn_calls(&mut self, sample: &impl Fn(&[ChatRole]) -> Conversation) {
         let mut called = sample(&[User, FunctionCall]);
         let mut answered = sample(&[User, FunctionCall, Observation, Assistant]);
         let plain = *self.support(&called);
@@ -286,10 +287,10 @@ impl Template {
 
     /// Mistral's own template shows the system message only while a question comes last, so it would
     /// be in every prompt and in no training example.
-    fn learn_system(&mut self, sample: &impl Fn(&[Role]) -> Conversation) {
+    fn learn_system(&mut self, sample: &impl Fn(&[ChatRole]) -> Conversation) {
         const NOTE: &str = "The template leaves the system message out of a finished conversation, \
                             so that text is put before the last question.";
-        let loses_it = |roles: &[Role]| {
+        let loses_it = |roles: &[ChatRole]| {
             self.rendered(&sample(roles)).is_ok_and(|text| !text.contains("message 0"))
         };
         if loses_it(&[System, User, Assistant])

@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 
 use super::entries::Entry;
 use super::inline_calls;
-use super::layout::{Layout, Part};
+use super::layout::{Layout, TextKind};
 use crate::text::tokenizer::TokenOffsets;
-use crate::text::{Encoded, Kind, Role, Tokenizer};
+use crate::text::{ChatRole, Encoded, Kind, Tokenizer};
 
 /// The bytes from the end of the span before up to `end`.
 pub struct ByteSpan {
@@ -88,7 +88,7 @@ impl Answers {
         // A system message can be moved, so only the others bound an answer.
         let mut limits = vec![layout.text.len(); entries.len() + 1];
         for (index, entry) in entries.iter().enumerate().rev() {
-            let mark = found[index].first_mark().filter(|_| entry.role != Role::System);
+            let mark = found[index].first_mark().filter(|_| entry.role != ChatRole::System);
             limits[index] = mark.unwrap_or(usize::MAX).min(limits[index + 1]);
         }
 
@@ -97,7 +97,7 @@ impl Answers {
         for (index, (entry, found)) in entries.iter().zip(&found).enumerate() {
             let text_end = found.all.as_ref().map_or(cursor, |bytes| bytes.end.max(cursor));
             if !entry.role.is_answer() {
-                cursor = if entry.role == Role::System { cursor } else { text_end };
+                cursor = if entry.role == ChatRole::System { cursor } else { text_end };
                 continue;
             }
             let before = cursor..limits[index].max(cursor);
@@ -129,7 +129,7 @@ impl Answers {
         let mut answer_ends = Vec::new();
         for Answer { entry, bytes, stop, is_trained } in answers {
             let found = &found[*entry];
-            let is_call = entries[*entry].role == Role::FunctionCall;
+            let is_call = entries[*entry].role == ChatRole::FunctionCall;
             answer_ends.push(stop.as_ref().map_or(bytes.end, |(bytes, _)| bytes.end));
             if !is_trained {
                 parts.extend(found.words.clone().map(|words| (words, Kind::Prompt)));
@@ -157,9 +157,9 @@ impl Answers {
         }
         for text in &layout.texts {
             match entries[text.message].role {
-                Role::System => parts.push((text.bytes(), Kind::System)),
-                Role::User | Role::Observation => parts.push((text.bytes(), Kind::Prompt)),
-                Role::Assistant | Role::FunctionCall => {}
+                ChatRole::System => parts.push((text.bytes(), Kind::System)),
+                ChatRole::User | ChatRole::Observation => parts.push((text.bytes(), Kind::Prompt)),
+                ChatRole::Assistant | ChatRole::FunctionCall => {}
             }
         }
         cover(parts, &answer_ends)
@@ -222,11 +222,11 @@ fn locate(layout: &Layout, messages: usize) -> Vec<Extent> {
     let mut found = vec![Extent::default(); messages];
     for text in layout.texts.iter().filter(|text| !text.is_repeat) {
         let found = &mut found[text.message];
-        if text.part != Part::Json {
+        if text.part != TextKind::Json {
             found.is_mixed |= found.all != found.words;
             found.words.get_or_insert(text.bytes()).end = text.end;
         }
-        if text.part == Part::Content {
+        if text.part == TextKind::Content {
             found.content.get_or_insert(text.bytes()).end = text.end;
         }
         found.all.get_or_insert(text.bytes()).end = text.end;

@@ -10,12 +10,12 @@ use anyhow::{Result, ensure};
 use super::Template;
 use super::entries::Entry;
 use super::jinja;
-use super::layout::{Layout, Part};
+use super::layout::{Layout, TextKind};
 use super::marks::Marks;
 use super::spans::Answer;
 use super::support::Reasoning;
 use super::think::{self, CLOSE, CLOSING, OPENING};
-use crate::text::{Conversation, Role};
+use crate::text::{ChatRole, Conversation};
 
 /// The variable with which templates are told whether the model is to reason.
 pub const SWITCH: &str = "enable_thinking";
@@ -35,7 +35,7 @@ impl Thinking {
     /// The tags with which the prompt of the last answer ends, if they are known without it.
     fn known_prefill(&self, conversation: &Conversation) -> Option<&str> {
         let [unset, on, off] = self.fixed.as_ref()?;
-        conversation.messages.iter().nth_back(1).filter(|it| it.role == Role::User)?;
+        conversation.messages.iter().nth_back(1).filter(|it| it.role == ChatRole::User)?;
         match conversation.variables.get(SWITCH) {
             None => Some(unset),
             Some(value) => value.as_bool().map(|is_on| if is_on { on } else { off }.as_str()),
@@ -94,11 +94,11 @@ impl Template {
         // The prompt after a tool's result may end otherwise than that after a question. The tags of
         // the latest of each kind spare rendering the prompt of an answer that lacks them.
         let follows_result = |answer: &Answer| {
-            entries[..answer.entry].last().is_some_and(|entry| entry.role == Role::Observation)
+            entries[..answer.entry].last().is_some_and(|entry| entry.role == ChatRole::Observation)
         };
         let mut tags = [String::new(), String::new()];
         tags[usize::from(follows_result(&answers[last]))] = prefill.to_owned();
-        let has_results = entries.iter().any(|entry| entry.role == Role::Observation);
+        let has_results = entries.iter().any(|entry| entry.role == ChatRole::Observation);
         let mut altered = Vec::new();
         if reasons || has_results || !prefill.is_empty() {
             for (turn, answer) in answers[..last].iter_mut().enumerate() {
@@ -142,7 +142,7 @@ impl Template {
         let written = match lost {
             Some(text) => {
                 let opening = if prefill.is_empty() { OPENING } else { prefill };
-                let text = marks.text(answer.entry, Part::Reasoning, text.trim_matches('\n'));
+                let text = marks.text(answer.entry, TextKind::Reasoning, text.trim_matches('\n'));
                 format!("{opening}{text}{CLOSING}")
             }
             None if lead.trim_start().starts_with(prefill) => return Ok(false),
@@ -165,7 +165,7 @@ impl Template {
 fn loses_reasoning(layout: &Layout, answer: &Answer, entries: &[Entry]) -> bool {
     let entry = &entries[answer.entry];
     entry.reasoning().is_some_and(|text| match entry.markable {
-        true => !layout.texts_of(answer.entry).any(|text| text.part == Part::Reasoning),
+        true => !layout.texts_of(answer.entry).any(|text| text.part == TextKind::Reasoning),
         false => !layout.text[answer.bytes.clone()].contains(text.trim()),
     })
 }

@@ -5,17 +5,17 @@ use anyhow::{Result, bail, ensure};
 use serde_json::Value;
 
 use super::entries::Entry;
-use super::layout::{Layout, Part};
+use super::layout::{Layout, TextKind};
 use super::spans::Answer;
-use crate::text::Role;
+use crate::text::ChatRole;
 
 const ADVICE: &str = "change the record, or name another template";
 
 fn subject(entries: &[Entry], index: usize) -> String {
     match entries[index].role {
-        Role::System => "a system message".into(),
-        Role::User => "a user's message".into(),
-        Role::Observation => "a tool's result".into(),
+        ChatRole::System => "a system message".into(),
+        ChatRole::User => "a user's message".into(),
+        ChatRole::Observation => "a tool's result".into(),
         _ => {
             format!("answer {}", entries[..=index].iter().filter(|it| it.role.is_answer()).count())
         }
@@ -24,10 +24,10 @@ fn subject(entries: &[Entry], index: usize) -> String {
 
 /// Reasoning may still be missing here, since it is restored later.
 pub fn check_complete(layout: &Layout, entries: &[Entry]) -> Result<()> {
-    let lost = layout.lost.iter().filter(|(_, part)| *part != Part::Reasoning);
+    let lost = layout.lost.iter().filter(|(_, part)| *part != TextKind::Reasoning);
     // Answers are checked first, since they matter most.
     if let Some(&(index, part)) = lost.min_by_key(|(index, _)| !entries[*index].role.is_answer()) {
-        let is_call = part == Part::Json && entries[index].role.is_answer();
+        let is_call = part == TextKind::Json && entries[index].role.is_answer();
         let what = if is_call { "a tool call or an argument in " } else { "" };
         bail!("the template leaves out {what}{}; {ADVICE}", subject(entries, index));
     }
@@ -58,7 +58,7 @@ pub fn check_trained(
                 subject(entries, text.message)
             );
             ensure!(
-                !text.is_repeat || text.part == Part::Json,
+                !text.is_repeat || text.part == TextKind::Json,
                 "the template writes answer {number} or its reasoning twice; {ADVICE}"
             );
             own += usize::from(!text.is_repeat);

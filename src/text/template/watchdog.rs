@@ -18,10 +18,10 @@ const BAD_INPUT_STATUS: i32 = 2;
 
 struct Renderer {
     clock: libc::clockid_t,
-    task: Mutex<Option<Task>>,
+    task: Mutex<Option<RenderJob>>,
 }
 
-struct Task {
+struct RenderJob {
     subject: &'static str,
     /// The thread's processor time when it began.
     start: Duration,
@@ -41,7 +41,7 @@ thread_local! {
 /// Runs `work` within `limit` of CPU time. `subject` names the template in error messages.
 pub fn within<T>(subject: &'static str, limit: Duration, work: impl FnOnce() -> T) -> T {
     OWN.with(|own| {
-        *lock(&own.task) = Some(Task { subject, start: own.time(), limit });
+        *lock(&own.task) = Some(RenderJob { subject, start: own.time(), limit });
         SUBJECT.set(Some(subject));
         let _rendering = Rendering(own);
         work()
@@ -117,7 +117,7 @@ fn watch() {
         let mut renderers = lock(&RENDERERS);
         renderers.retain(|renderer| renderer.strong_count() > 0);
         for renderer in renderers.iter().filter_map(Weak::upgrade) {
-            if let Some(Task { subject, start, limit }) = *lock(&renderer.task)
+            if let Some(RenderJob { subject, start, limit }) = *lock(&renderer.task)
                 && renderer.time() > start + limit
             {
                 refuse(subject, &format!("{:.1} s of processor time", limit.as_secs_f32()));

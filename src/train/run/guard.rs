@@ -13,7 +13,7 @@ use crate::backend::Op;
 use crate::data::Example;
 use crate::dist::RankPhase;
 use crate::model::Sequence;
-use crate::objective::{CrossEntropy, Objective};
+use crate::objective::{NextTokenLoss, Objective};
 use crate::report::{EventKind, Mark};
 use crate::store::checkpoint::Checkpoint;
 use crate::train::batch::Sample;
@@ -116,7 +116,7 @@ impl<'a> Guard<'a> {
             // This is mostly prompts. No preference concerns them, so only damage raises their loss.
             let texts = sequences.map(|it| Sample::text(&it.ids[..it.ids.len().min(TEXT_TOKENS)]));
             let scores = replica.score(&Vec::from_iter(texts))?;
-            context.text_loss = Some(CrossEntropy {}.summarize(&scores).loss);
+            context.text_loss = Some(NextTokenLoss {}.summarize(&scores).loss);
         }
         Ok(context)
     }

@@ -13,7 +13,7 @@ use crate::objective::Score;
 use crate::report::{EventKind, Reporter};
 use crate::train::batch::{Sample, StepBatch};
 use crate::train::checksum::hash_views;
-use crate::train::engine::{PendingPass, StepGradients, TrainingEngine, Workload};
+use crate::train::engine::{PendingPass, RunShape, StepGradients, TrainingEngine};
 use crate::train::setup::Setup;
 
 pub const FORWARD_OVERFLOW: &str = "The forward pass overflows in fp16, which no loss scale cures";
@@ -45,7 +45,7 @@ impl<'a> Replica<'a> {
     pub fn allocate(
         plan: &'a Plan,
         setup: Option<&'a Setup>,
-        job: &Workload,
+        job: &RunShape,
         group: &'a ProcessGroup,
         reporter: &'a mut Reporter,
         mut device: Device,

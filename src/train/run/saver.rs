@@ -11,7 +11,7 @@ use super::result;
 use super::state::{self, RunState};
 use crate::backend::{Collective, DType, Matrix, Op};
 use crate::dist::{ProcessGroup, RankPhase};
-use crate::model::checkpoint::Checkpoint as TensorFiles;
+use crate::model::checkpoint::TensorFiles;
 use crate::model::read_json;
 use crate::report::{Best, EventKind, STATE_FILE, Status, TrainerState};
 use crate::store::checkpoint::{Checkpoint, WHOLE_LOG};

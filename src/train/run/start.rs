@@ -19,7 +19,7 @@ use super::step::TrainStep;
 use crate::args::{Plan, Resume};
 use crate::backend::Device;
 use crate::dist::{ProcessGroup, RankPhase};
-use crate::model::checkpoint::Checkpoint as TensorFiles;
+use crate::model::checkpoint::TensorFiles;
 use crate::model::{Model, Spec, Storage, Trained, read_json};
 use crate::report::{PREDICTION_FILE, Reporter, STATE_FILE, TrainerState};
 use crate::store::checkpoint::{Checkpoint, WHOLE_LOG};

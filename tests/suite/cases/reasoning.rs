@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use trainer::text::{Conversation, Defaults, Kind, Message, Role, Template, Tokenizer};
+use trainer::text::{ChatRole, Conversation, Defaults, Kind, Message, Template, Tokenizer};
 
 use super::*;
 
@@ -238,7 +238,7 @@ fn reasoning_under_a_template_that_is_off_by_default_needs_the_key() {
 
 #[test]
 fn chat_and_other_programs_ask_with_the_tokens_that_training_saw() {
-    let ask = |text: &str| Message::new(Role::User, text);
+    let ask = |text: &str| Message::new(ChatRole::User, text);
     for name in [QWEN3, R1, FIELD, CHATML] {
         for enable_thinking in [None, Some(true), Some(false)] {
             let case = Case::new(name);
@@ -258,7 +258,7 @@ fn chat_and_other_programs_ask_with_the_tokens_that_training_saw() {
                     reasoning.filter(|_| enable_thinking != Some(false)).map(str::to_owned);
                 record.extend([
                     ask(question),
-                    Message { reasoning, ..Message::new(Role::Assistant, "A") },
+                    Message { reasoning, ..Message::new(ChatRole::Assistant, "A") },
                 ]);
                 history.push(ask(question));
                 let encoded = template.encode(&record.clone().into()).unwrap();

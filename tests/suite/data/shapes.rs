@@ -226,7 +226,7 @@ fn a_tokenizer_larger_than_the_model_is_refused() {
 
 #[test]
 fn records_with_nothing_to_learn_are_listed_and_refused_above_a_tenth() {
-    use trainer::data::Skip::*;
+    use trainer::data::SkipReason::*;
     let pair = |chosen: Value, rejected: Value| json!({"prompt": "Q", "chosen": chosen, "rejected": rejected});
     let filler = json!({"instruction": "Q", "output": "A", "text": "T"});
     for (record, flags, reason) in [

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use trainer::backend::DType;
-use trainer::model::checkpoint::Checkpoint;
+use trainer::model::checkpoint::TensorFiles;
 use trainer::model::{Architecture, Model, Spec, Trained};
 
 use super::{TWO_STEPS, expect_refusal};
@@ -14,7 +14,7 @@ use crate::support::fixture;
 
 /// Flips the lowest bit of the first value of a tensor.
 fn edit(file: &Path, name: &str) {
-    let tensor = Checkpoint::open_file(file).unwrap().get(name).unwrap().bytes().unwrap();
+    let tensor = TensorFiles::open_file(file).unwrap().get(name).unwrap().bytes().unwrap();
     let mut bytes = fs::read(file).unwrap();
     let start = bytes.windows(tensor.len()).position(|window| window == tensor).unwrap();
     bytes[start] ^= 1;

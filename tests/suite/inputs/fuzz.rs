@@ -11,7 +11,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use trainer::args::{Plan, reference};
-use trainer::model::checkpoint::Checkpoint;
+use trainer::model::checkpoint::TensorFiles;
 use trainer::text::Tokenizer;
 
 use super::{torch_file, write};
@@ -90,7 +90,9 @@ fn pickles() {
     };
     let scratch = Scratch::new();
     let read = |file: &[u8]| {
-        let Ok(file) = Checkpoint::open_file(&write(&scratch, "a.bin", file)) else { return false };
+        let Ok(file) = TensorFiles::open_file(&write(&scratch, "a.bin", file)) else {
+            return false;
+        };
         file.names().for_each(|name| drop(file.get(name).unwrap().all_floats()));
         file.fingerprint().is_ok() && file.content_hash().is_ok() && file.names().count() > 0
     };

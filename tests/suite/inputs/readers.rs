@@ -1,7 +1,7 @@
 //! Files in the less common forms that pyarrow and PyTorch write.
 
 use serde_json::json;
-use trainer::model::checkpoint::Checkpoint;
+use trainer::model::checkpoint::TensorFiles;
 
 use super::{check, dumped, write};
 use crate::runs::Scratch;
@@ -34,7 +34,7 @@ fn the_nulls_that_parquet_pads_a_call_with_are_not_trained() {
 fn every_binary_pickle_protocol_is_read() {
     for protocol in [1, 4, 5] {
         let file =
-            Checkpoint::open_file(&fixture(&format!("inputs/protocol-{protocol}.bin"))).unwrap();
+            TensorFiles::open_file(&fixture(&format!("inputs/protocol-{protocol}.bin"))).unwrap();
         let read = |name| file.get(name).unwrap().all_floats().unwrap();
         assert_eq!(Vec::from_iter(file.names()), ["bias", "weight"]);
         assert_eq!(

@@ -8,7 +8,7 @@ use serde_json::json;
 use trainer::backend::nf4::Scales;
 use trainer::backend::op::Weight;
 use trainer::backend::{DType, Op, Purpose};
-use trainer::model::checkpoint::Checkpoint;
+use trainer::model::checkpoint::TensorFiles;
 use trainer::model::{Architecture, BaseWeights, Model, Role, Spec, Storage, Trained};
 use trainer::store::plain;
 
@@ -82,7 +82,7 @@ fn a_damaged_file_is_named() -> Result<()> {
 fn a_weight_that_is_not_finite_is_named() -> Result<()> {
     let folder = copy(&case("llama3"))?;
     let file = folder.path().join("model.safetensors");
-    let (mut bytes, tensor) = (fs::read(&file)?, Checkpoint::open_file(&file)?.get(UP)?.bytes()?);
+    let (mut bytes, tensor) = (fs::read(&file)?, TensorFiles::open_file(&file)?.get(UP)?.bytes()?);
     let start = bytes.windows(64).position(|window| window == &tensor[..64]).unwrap();
     bytes[start + 200..][..2].copy_from_slice(&DType::Bf16.encode(&[f32::NAN]));
     fs::write(&file, bytes)?;
@@ -93,7 +93,7 @@ fn a_weight_that_is_not_finite_is_named() -> Result<()> {
 /// `tests/python/make_views.py` wrote the file: views of one storage that holds 0 to 23.
 #[test]
 fn views_of_a_shared_storage_are_read_in_row_order() -> Result<()> {
-    let file = Checkpoint::open_file(&fixture("torch/views.bin"))?;
+    let file = TensorFiles::open_file(&fixture("torch/views.bin"))?;
     let read = |name| file.get(name)?.all_floats();
     assert_eq!(read("whole")?, (0..24).map(|value| value as f32).collect::<Vec<_>>());
     assert_eq!(read("last_row")?, [18.0, 19.0, 20.0, 21.0, 22.0, 23.0]);
@@ -122,7 +122,7 @@ fn a_matrix_of_several_chunks_is_quantised_as_a_whole_one() -> Result<()> {
     };
     let Scales::Plain(scales) = weight.scales else { panic!("nested") };
 
-    let values = Checkpoint::open(folder.path())?
+    let values = TensorFiles::open(folder.path())?
         .get("model.layers.0.mlp.gate_proj.weight")?
         .all_floats()?;
     let x = device.allocate(Purpose::Staging, 1, values.len(), DType::F32)?;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde_json::{Value, json};
 use trainer::backend::DType;
-use trainer::model::checkpoint::Checkpoint;
+use trainer::model::checkpoint::TensorFiles;
 use trainer::model::{Lora, Spec, Storage, Trained, read_json};
 use trainer::store::adapter::SavedAdapter;
 use trainer::store::merge::Merge;
@@ -79,7 +79,7 @@ fn a_qlora_adapter_merges_into_the_base_that_it_was_trained_on() -> Result<()> {
         let scratch = tempfile::tempdir()?;
         assert_ends(&merge(scratch.path(), adapter.path(), flags)?, 0, "largest difference");
         let merged = scratch.path().join("merged");
-        assert_eq!(Checkpoint::open(&merged)?.get("lm_head.weight")?.dtype()?, DType::Bf16);
+        assert_eq!(TensorFiles::open(&merged)?.get("lm_head.weight")?.dtype()?, DType::Bf16);
         let model = load_adapted(device, &base, adapter.path(), DType::F32, storage)?;
         let error = relative_error(&plain_logits(&merged)?, &logits(device, &model, &IDS)?);
         // The other base would be ten times as far.
@@ -135,9 +135,10 @@ fn dora_rows_get_their_trained_lengths() -> Result<()> {
     merge.write(&mut cpu(), folder.path(), DType::F32, |_| {})?;
     assert!(merge.verify(&mut cpu(), folder.path())?.relative < 1e-5);
     let module = "model.layers.1.mlp.down_proj";
-    let merged = Checkpoint::open(folder.path())?.get(&format!("{module}.weight"))?.all_floats()?;
+    let merged =
+        TensorFiles::open(folder.path())?.get(&format!("{module}.weight"))?.all_floats()?;
     let lengths: Vec<f32> = merged.chunks(192).map(|row| length(row) as f32).collect();
-    let saved = Checkpoint::open_file(&adapter.join("adapter_model.safetensors"))?;
+    let saved = TensorFiles::open_file(&adapter.join("adapter_model.safetensors"))?;
     let magnitudes = saved.get(&format!("base_model.model.{module}.lora_magnitude_vector"))?;
     assert!(relative_error(&lengths, &magnitudes.all_floats()?) < 1e-6);
     Ok(())

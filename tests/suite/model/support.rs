@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use trainer::args::Targets;
 use trainer::backend::cpu::{Cpu, Isa};
 use trainer::backend::{DType, Device, Op, Purpose};
-use trainer::model::checkpoint::Checkpoint;
+use trainer::model::checkpoint::TensorFiles;
 use trainer::model::decoder::{Batch, Capacity, Decoder, LossWeights, Passes};
 use trainer::model::{Architecture, Lora, Model, Sequence, Spec, Storage, Trained, read_json};
 use trainer::store::adapter::{self, Origin, SavedAdapter};
@@ -233,7 +233,7 @@ pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 
 /// Rewrites a safetensors file, in float32.
 pub fn edit_tensors(file: &Path, edit: impl FnOnce(&mut Tensors)) -> Result<()> {
-    let (checkpoint, mut tensors) = (Checkpoint::open_file(file)?, Tensors::new());
+    let (checkpoint, mut tensors) = (TensorFiles::open_file(file)?, Tensors::new());
     for name in checkpoint.names() {
         let stored = checkpoint.get(name)?;
         tensors.insert(name.into(), (stored.shape().to_vec(), stored.all_floats()?));

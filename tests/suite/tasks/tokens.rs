@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 use trainer::backend::{DType, Device};
-use trainer::model::hub::{Access, FolderKind, Pretrained};
+use trainer::model::hub::{FolderKind, HubAccess, Pretrained};
 use trainer::model::{
     Architecture, BaseWeights, Lora, Part, Spec, Storage, Trained, TrainedTokens,
 };
@@ -195,7 +195,7 @@ fn a_row_near_zero_is_untrained() -> Result<()> {
 #[ignore = "downloads a model from the Hub"]
 fn smollm2_instruct_knows_its_stop_token_and_not_its_unused_ones() -> Result<()> {
     let (name, quiet) = ("HuggingFaceTB/SmolLM2-135M-Instruct", &mut |_: &str, _, _| {});
-    let mut source = Pretrained::open(name, FolderKind::Model, &Access::default(), quiet)?;
+    let mut source = Pretrained::open(name, FolderKind::Model, &HubAccess::default(), quiet)?;
     source.fetch_weights(quiet)?;
     assert_eq!(untrained(source.folder(), &[0, 1, 2, 9])?, [false, false, false, true]);
     Ok(())

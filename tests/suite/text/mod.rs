@@ -14,7 +14,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::json;
-use trainer::text::{Conversation, Kind, Message, Role, Template, Tokenizer};
+use trainer::text::{ChatRole, Conversation, Kind, Message, Template, Tokenizer};
 
 fn load(folder: &Path) -> Arc<Tokenizer> {
     Arc::new(Tokenizer::load(folder).unwrap().expect("a tokenizer"))
@@ -24,11 +24,11 @@ fn load(folder: &Path) -> Arc<Tokenizer> {
 fn chat(messages: &[&str]) -> Conversation {
     let message = |message: &&str| {
         let role = match &message[..2] {
-            "s:" => Role::System,
-            "u:" => Role::User,
-            "a:" => Role::Assistant,
-            "c:" => Role::FunctionCall,
-            _ => Role::Observation,
+            "s:" => ChatRole::System,
+            "u:" => ChatRole::User,
+            "a:" => ChatRole::Assistant,
+            "c:" => ChatRole::FunctionCall,
+            _ => ChatRole::Observation,
         };
         Message::new(role, &message[2..])
     };

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
-use trainer::text::{Conversation, Defaults, Role, Template};
+use trainer::text::{ChatRole, Conversation, Defaults, Template};
 
 use super::{chat, load, mixed_texts, tool_chat};
 use crate::support::{fixture, python, shared};
@@ -44,12 +44,12 @@ fn mixed_text_gives_the_reference_tokens() {
 /// A conversation as transformers takes it.
 fn for_transformers(conversation: &Conversation, prompt: bool) -> Value {
     let messages = conversation.messages.iter().map(|message| match message.role {
-        Role::FunctionCall => {
+        ChatRole::FunctionCall => {
             let function: Value = serde_json::from_str(&message.content).unwrap();
             let call = json!({"id": "call00001", "type": "function", "function": function});
             json!({"role": "assistant", "content": "", "tool_calls": [call]})
         }
-        Role::Observation => {
+        ChatRole::Observation => {
             json!({"role": "tool", "content": message.content, "tool_call_id": "call00001"})
         }
         role => json!({"role": format!("{role:?}").to_lowercase(), "content": message.content}),
