@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use super::config::Config;
 use super::decoder::{AnyBody, Block, SelfAttention};
-use super::families;
+use super::{families, short_name};
 use crate::backend::op::NormKind;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -74,6 +74,23 @@ impl LinearModule {
     }
 }
 
+/// A small tensor of a body that is no projection or norm. It is always held in float32.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ParameterTensor {
+    /// Its whole name inside a layer, such as `linear_attn.A_log` or `mlp.gate.weight`.
+    pub name: &'static str,
+    /// As stored: `[cols]`, `[rows, cols]` or `[rows, 1, cols]`.
+    pub shape: Vec<usize>,
+    /// A buffer is never trained.
+    pub is_buffer: bool,
+}
+
+impl ParameterTensor {
+    pub(super) fn new(name: &'static str, shape: &[usize]) -> Self {
+        Self { name, shape: shape.to_vec(), is_buffer: false }
+    }
+}
+
 /// How bitsandbytes quantised a checkpoint.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Prequantized {
@@ -97,6 +114,12 @@ pub enum Role {
     Bias,
     NormWeight,
     NormBias,
+    /// A [`ParameterTensor`], with the last part of its name and the length of its shape.
+    Parameter {
+        name: &'static str,
+        axes: usize,
+        is_buffer: bool,
+    },
 }
 
 /// One tensor of the base model. A vector is one row.
@@ -112,12 +135,27 @@ pub struct BaseTensor {
 impl BaseTensor {
     /// Its name in a checkpoint.
     pub fn name(&self) -> String {
-        let bias = matches!(self.role, Role::Bias | Role::NormBias);
-        format!("{}.{}", self.module, if bias { "bias" } else { "weight" })
+        format!("{}.{}", self.module, self.attribute())
     }
 
-    pub fn is_vector(&self) -> bool {
-        matches!(self.role, Role::Bias | Role::NormWeight | Role::NormBias)
+    /// The last part of its name.
+    pub fn attribute(&self) -> &'static str {
+        match self.role {
+            Role::Bias | Role::NormBias => "bias",
+            Role::Parameter { name, .. } => name,
+            _ => "weight",
+        }
+    }
+
+    /// Whether the operations take it in float32 rather than in the compute type.
+    pub fn is_float32(&self) -> bool {
+        matches!(self.role, Role::Bias | Role::NormWeight | Role::NormBias | Role::Parameter { .. })
+    }
+
+    /// Whether it lies loose in a module that holds other modules too, so that no module's name
+    /// stands for it alone.
+    pub fn is_loose(&self) -> bool {
+        matches!(self.role, Role::Parameter { name, .. } if name != "weight")
     }
 
     /// Whether it has a row for each token.
@@ -135,7 +173,13 @@ impl BaseTensor {
 
     /// Its shape in a checkpoint.
     pub fn shape(&self) -> Vec<usize> {
-        if self.is_vector() { vec![self.cols] } else { vec![self.rows, self.cols] }
+        match self.role {
+            Role::Bias | Role::NormWeight | Role::NormBias | Role::Parameter { axes: 1, .. } => {
+                vec![self.cols]
+            }
+            Role::Parameter { axes: 3, .. } => vec![self.rows, 1, self.cols],
+            _ => vec![self.rows, self.cols],
+        }
     }
 }
 
@@ -204,6 +248,22 @@ impl Architecture {
         format!("{}.{layer}.{module}", self.modules.layers)
     }
 
+    pub(super) fn parameter_tensor(&self, layer: usize, tensor: &ParameterTensor) -> BaseTensor {
+        let ParameterTensor { name: path, ref shape, is_buffer } = *tensor;
+        let name = short_name(path);
+        let mut module = self.in_layer(layer, path);
+        module.truncate(module.len() - name.len() - 1);
+        let cols = shape[shape.len() - 1];
+        let role = Role::Parameter { name, axes: shape.len(), is_buffer };
+        BaseTensor {
+            module,
+            role,
+            layer: Some(layer),
+            rows: shape.iter().product::<usize>() / cols,
+            cols,
+        }
+    }
+
     /// Every tensor, from the embedding to the head, which is listed even when it is tied.
     pub fn tensors(&self) -> Vec<BaseTensor> {
         let Self { modules, hidden, .. } = self;
@@ -242,6 +302,8 @@ impl Architecture {
                 tensors.push(tensor(Role::Linear, outputs, inputs));
                 tensors.extend(bias.then(|| tensor(Role::Bias, 1, outputs)));
             }
+            let parameters = blocks.iter().flat_map(|block| block.body.parameters());
+            tensors.extend(parameters.map(|tensor| self.parameter_tensor(index, &tensor)));
         }
         tensors.extend(norm(modules.final_norm.to_owned(), None, *hidden));
         tensors.push(table(modules.head, Role::Head));

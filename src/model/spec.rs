@@ -109,7 +109,7 @@ impl Lora {
 
     /// Whether the tensor is trained in full and saved with the adapter.
     pub fn saves(&self, tensor: &BaseTensor) -> bool {
-        self.modules_to_save.iter().any(|name| picks(name, &tensor.module))
+        !tensor.is_loose() && self.modules_to_save.iter().any(|name| picks(name, &tensor.module))
     }
 
     /// Adds a token to those of the embedding and of the frozen head.
@@ -144,6 +144,7 @@ impl Lora {
         let rank = self.rank;
         ensure!((1..=MAX_RANK).contains(&rank), "a rank of {rank}: it must be 1 to {MAX_RANK}");
         let (projections, others): (Vec<_>, Vec<_>) = (architecture.tensors().into_iter())
+            .filter(|tensor| !tensor.is_loose())
             .partition(|tensor| matches!(tensor.role, Role::Linear | Role::Bias));
         let among = |tensors: &[BaseTensor], name: &str| {
             tensors.iter().any(|tensor| picks(name, &tensor.module))
@@ -229,7 +230,7 @@ impl Spec {
         match &self.trained {
             Trained::Nothing => false,
             Trained::Adapter(lora) => lora.saves(tensor),
-            Trained::Everything => true,
+            Trained::Everything => !matches!(tensor.role, Role::Parameter { is_buffer: true, .. }),
         }
     }
 

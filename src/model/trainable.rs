@@ -85,7 +85,7 @@ impl TrainedTensor {
 
     /// As in transformers, norms and biases are not decayed.
     fn decays(&self) -> bool {
-        !self.base.is_vector()
+        self.base.role != Role::NormWeight && !self.base.attribute().contains("bias")
     }
 
     fn end(&self) -> usize {
@@ -198,12 +198,13 @@ impl Trainable {
         self.tensors.iter().map(|tensor| tensor.range().len()).sum()
     }
 
-    /// A tensor as the operations take it: a matrix in the compute type, a vector in `F32`.
+    /// A tensor as the operations take it: a large matrix in the compute type, others in `F32`.
     pub(super) fn parameter(&self, tensor: &TrainedTensor) -> Parameter {
         if let Some(head) = self.unit_head.filter(|_| tensor.base.role == Role::Head) {
             return head.unit;
         }
-        let flat = self.rounded.filter(|_| tensor.shape.len() == 2).unwrap_or(self.values);
+        let is_matrix = tensor.shape.len() > 1 && !tensor.base.is_float32();
+        let flat = self.rounded.filter(|_| is_matrix).unwrap_or(self.values);
         tensor.parameter(flat, self.gradients)
     }
 

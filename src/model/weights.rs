@@ -7,7 +7,8 @@ use anyhow::Result;
 use super::arena::DeviceArena;
 use super::decoder::Block;
 use super::{
-    Architecture, BaseTensor, Dora, LinearModule, Part, Role, Spec, Storage, TokenRows, Trainable,
+    Architecture, BaseTensor, Dora, LinearModule, ParameterTensor, Part, Role, Spec, Storage,
+    TokenRows, Trainable,
 };
 use crate::backend::nf4::Nf4Weight;
 use crate::backend::op::{Adapter, Norm, Parameter, Projection, Weight};
@@ -61,6 +62,8 @@ pub struct BlockWeights {
     /// In the order in which the body lists them.
     pub linears: Vec<LinearWeights>,
     pub norms: Vec<Norm>,
+    /// `F32 [rows, cols]`.
+    pub parameters: Vec<Parameter>,
 }
 
 #[derive(Clone, Debug)]
@@ -147,6 +150,15 @@ impl Model {
         Ok(Self { architecture, spec, weights, trainable, stored_vocabulary, placements, padding })
     }
 
+    /// Where a base tensor's values lie in float32: if it is trained, or never held otherwise.
+    pub fn float32_values(&self, tensor: &BaseTensor) -> Option<Matrix> {
+        match self.placements.iter().find(|(placed, _)| placed == tensor)?.1 {
+            Destination::Trained(view) => Some(view),
+            Destination::Frozen(view) => tensor.is_float32().then_some(view),
+            Destination::Quantized(_) => None,
+        }
+    }
+
     /// For each layer, the first that has the same blocks, held and trained in the same way.
     pub(super) fn first_layers_alike(&self) -> Vec<usize> {
         let Self { architecture, spec, .. } = self;
@@ -180,7 +192,9 @@ fn place_frozen(
         Storage::Nf4 { double } => {
             Destination::Quantized(arena.quantized(tensor.rows, tensor.cols, double))
         }
-        _ if tensor.is_vector() => Destination::Frozen(arena.matrix(1, tensor.cols, DType::F32)),
+        _ if tensor.is_float32() => {
+            Destination::Frozen(arena.matrix(tensor.rows, tensor.cols, DType::F32))
+        }
         _ => Destination::Frozen(arena.matrix(tensor.rows, tensor.cols, spec.compute)),
     }
 }
@@ -252,11 +266,16 @@ impl<'a> Assembler<'a> {
                 first_dropout_key: 0,
             }
         };
+        let parameter = |tensor: ParameterTensor| {
+            let tensor = self.architecture.parameter_tensor(index, &tensor);
+            self.base(&tensor.module, tensor.role)
+        };
         let block = |block: &Block| BlockWeights {
             norm: norm(block.norm),
             post_norm: block.post_norm.map(norm),
             linears: block.body.linears().into_iter().map(linear).collect(),
             norms: block.body.norms().into_iter().map(|(name, _)| norm(name)).collect(),
+            parameters: block.body.parameters().into_iter().map(parameter).collect(),
         };
         self.architecture.layers[index].iter().map(block).collect()
     }

@@ -23,8 +23,7 @@ type Pieces = fn(&BaseTensor) -> Vec<Range<usize>>;
 pub fn write_trained(folder: &Path, base: &Path, device: &mut Device, model: &Model) -> Result<()> {
     ensure!(model.spec.trained == Trained::Everything, "this model was not trained in full");
     let rows_of = |tensor: &BaseTensor, rows: Range<usize>| {
-        let trained = model.trainable.tensors.iter().find(|trained| trained.base == *tensor);
-        let all = trained.context("a tensor was not trained")?.view(model.trainable.values);
+        let all = model.float32_values(tensor).context("a tensor was not trained")?;
         device.download::<f32>(all.reshape(tensor.rows, tensor.cols).slice_rows(rows))
     };
     write_in_pieces(folder, base, &model.architecture, model.spec.compute, small_pieces, rows_of)?;

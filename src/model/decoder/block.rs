@@ -11,7 +11,7 @@ use super::memory::{BufferName, LayerMemory, Lifetime};
 use super::{Mlp, Pass, SelfAttention};
 use crate::backend::op::{Factor, Norm, NormBackward, Scale, Skip};
 use crate::backend::{DType, Device, Matrix, Op};
-use crate::model::{BlockWeights, LinearModule, Model, Residual};
+use crate::model::{BlockWeights, LinearModule, Model, ParameterTensor, Residual};
 
 /// The names are those of modules inside a layer.
 #[derive(Clone, Debug, PartialEq)]
@@ -47,6 +47,10 @@ pub trait Body {
 
     /// The norms inside the body, each with its width.
     fn norms(&self) -> Vec<(&'static str, usize)> {
+        Vec::new()
+    }
+
+    fn parameters(&self) -> Vec<ParameterTensor> {
         Vec::new()
     }
 
