@@ -37,6 +37,7 @@ VARIANTS = {
     "attention_forward": [TYPES, HEADS],
     "attention_keys": [TYPES, HEADS],
     "attention_queries": [TYPES, HEADS],
+    "delta": [["COMPUTE=BF16", "COMPUTE=F16", "COMPUTE=F32"]],
     "lora_backward": [TYPES, RANKS],
     "lora_fused": [TYPES],
     "hopper_forward": [TYPES, HOPPER_HEADS],

@@ -208,6 +208,15 @@ impl Accesses {
                 all.reads.push(shaped(d_out, attention.out.shape(), qkv.dtype)?);
                 all.writes.push(shaped(d_qkv, qkv.shape(), qkv.dtype)?);
             }
+            Op::DeltaRule { rule, out } => {
+                let shape = all.delta_rule(rule, false)?;
+                all.writes.push(shaped(out, shape, rule.projected.dtype)?);
+            }
+            Op::DeltaRuleBackward { rule, d_out, d_projected } => {
+                let shape = all.delta_rule(rule, true)?;
+                all.reads.push(shaped(d_out, shape, rule.projected.dtype)?);
+                all.writes.push(shaped(d_projected, rule.projected.shape(), d_out.dtype)?);
+            }
             Op::Activation { kind, x, y } => {
                 all.reads.push(shaped(x, (y.rows, y.cols * kind.fan_in()), y.dtype)?);
                 all.writes.push(float(y, y.shape())?);
@@ -347,6 +356,29 @@ impl Accesses {
         let expanded = linear.expanded.map(|it| shaped(it, (1, it.cols), x.dtype));
         if backward { &mut self.reads } else { &mut self.writes }.extend(expanded.transpose()?);
         Ok((x.rows, width))
+    }
+
+    /// Returns the output's shape.
+    fn delta_rule(&mut self, rule: DeltaRule<'_>, backward: bool) -> Result<(usize, usize)> {
+        let DeltaRule { projected, layout, .. } = rule;
+        layout.check()?;
+        self.reads.push(float(projected, (projected.rows, layout.width()))?);
+        let shapes = DeltaParameters::shapes(layout);
+        for (parameter, shape) in rule.parameters.all().into_iter().zip(shapes) {
+            self.parameter(parameter, shape, F32, backward)?;
+        }
+        match rule.sequences {
+            Sequences::Packed(spans) => {
+                ensure!(spans.tokens() == projected.rows, "the spans do not fit {projected:?}");
+                self.reads.push(spans.table());
+            }
+            Sequences::Continued { state } => {
+                ensure!(!backward, "a continued sequence has no backward pass");
+                ensure!(state.offset.is_multiple_of(4), "{state:?} is not aligned to 16 bytes");
+                self.writes.push(shaped(state, (1, layout.state_len()), F32)?);
+            }
+        }
+        Ok((projected.rows.saturating_sub(rule.earlier_rows()), layout.out_width()))
     }
 
     /// Returns the forward pass's outputs.

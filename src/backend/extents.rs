@@ -1,7 +1,7 @@
 //! The largest operands of a run, from which a backend sizes its working memory.
 
 use super::DType;
-use super::op::{Adapter, HeadLayout, Projection, Weight};
+use super::op::{Adapter, DeltaLayout, HeadLayout, Projection, Weight};
 
 #[derive(Clone, Debug)]
 pub struct Extents {
@@ -13,6 +13,7 @@ pub struct Extents {
     pub hidden: usize,
     pub vocabulary: usize,
     pub heads: HeadLayout,
+    pub delta_rule: Option<DeltaLayout>,
     /// Each kind of [`Linear`](super::op::Linear) in a layer.
     pub linears: Vec<LinearShape>,
 }

@@ -6,12 +6,14 @@
 //! overwritten. Any view may be strided unless it says otherwise. No view is empty. NaN and infinity
 //! pass through, so that the guard sees them. An index out of range never touches memory.
 
+mod delta;
 mod dora;
 mod linear;
 mod tokens;
 
 use anyhow::{Result, ensure};
 
+pub use delta::{DeltaLayout, DeltaParameters, DeltaRule, Sequences};
 pub use dora::{Factor, Gains, Growth, RowLengths, Scale};
 pub use linear::{Adapter, Linear, Projection, Weight, saved_cols};
 pub use tokens::LogitGradients;
@@ -103,6 +105,17 @@ pub enum Op<'a> {
         d_out: Matrix,
         d_qkv: Matrix,
     },
+    /// `out` is compute `[T, layout.out_width()]`.
+    DeltaRule {
+        rule: DeltaRule<'a>,
+        out: Matrix,
+    },
+    /// Writes all of `d_projected`, which is shaped like `projected`.
+    DeltaRuleBackward {
+        rule: DeltaRule<'a>,
+        d_out: Matrix,
+        d_projected: Matrix,
+    },
     /// All compute.
     Activation {
         kind: Activation,
@@ -153,6 +166,8 @@ impl Op<'_> {
             Self::Rotary(_) => "rotary",
             Self::Attention { .. } => "attention",
             Self::AttentionBackward { .. } => "attention backward",
+            Self::DeltaRule { .. } => "delta rule",
+            Self::DeltaRuleBackward { .. } => "delta rule backward",
             Self::Activation { .. } => "activation",
             Self::ActivationBackward { .. } => "activation backward",
             Self::CrossEntropy(_) => "cross-entropy",

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use super::config::Config;
 use super::decoder::{AnyBody, Block, SelfAttention};
 use super::{families, short_name};
-use crate::backend::op::NormKind;
+use crate::backend::op::{DeltaLayout, NormKind};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Architecture {
@@ -234,6 +234,14 @@ impl Architecture {
     pub(super) fn attentions_mut(&mut self) -> impl Iterator<Item = &mut SelfAttention> {
         self.layers.iter_mut().flatten().filter_map(|block| match &mut block.body {
             AnyBody::Attention(attention) => Some(attention),
+            _ => None,
+        })
+    }
+
+    /// That of the layers with linear attention, if there are any.
+    pub fn delta_layout(&self) -> Option<DeltaLayout> {
+        self.layers.iter().flatten().find_map(|block| match &block.body {
+            AnyBody::Delta(body) => Some(body.layout),
             _ => None,
         })
     }

@@ -44,6 +44,8 @@ impl Generator {
         match model.architecture.two_axes {
             // Each token of ChatGLM-6B's prompt sees all of it, so it is kept whole or not at all.
             Some(TwoAxes { sop, .. }) if !ids[..common].contains(&sop) => 0,
+            // Linear attention's state cannot be taken back to an earlier token.
+            _ if common < self.cached.len() && model.architecture.delta_layout().is_some() => 0,
             _ => common,
         }
     }

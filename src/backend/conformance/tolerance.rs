@@ -25,6 +25,8 @@ pub enum Tolerance {
     Rounded,
     /// Intermediate values are rounded to the compute type, as operands of further matrix products.
     Chained,
+    /// Chained, through a state, a triangular solve and a norm.
+    Recurrent,
     /// Chained, through `exp` of large numbers or a difference of probabilities near 1.
     Saturated,
 }
@@ -37,6 +39,10 @@ const REORDERING: f32 = 2e-5;
 /// path, which makes a half, and the worst of 10⁵ elements is under five deviations away.
 const CHAINED_EPSILONS: f32 = 2.5;
 
+/// The delta rule has some twenty roundings on a path, which doubles the error. Its norm and gate
+/// then magnify the errors of some elements more than others, whatever their own size.
+const RECURRENCE: f32 = 3.0;
+
 /// A logit near 12 is known to 3e-6 in float32, which is 6e-4 of a loss of 5e-3; and one near 100
 /// to 3e-5, which is then the relative error of its probability.
 const SATURATION: f32 = 1e-3;
@@ -48,6 +54,7 @@ impl Tolerance {
             Self::Exact => return 0.0,
             Self::Rounded => REORDERING,
             Self::Chained => chained,
+            Self::Recurrent => RECURRENCE * chained,
             Self::Saturated => chained + SATURATION,
         };
         // Two nearly equal numbers can round to neighbours, so one rounding costs a whole gap.

@@ -5,6 +5,7 @@ mod attention;
 mod checksum;
 mod copy;
 mod cross_entropy;
+mod delta;
 mod dora;
 mod gradient;
 mod isa;
@@ -79,7 +80,8 @@ impl Needs {
             norm::needs(hidden.max(heads.width())),
         ];
         let linears = extents.linears.iter().map(|shape| linear::needs(dtype, tokens, shape));
-        linears.chain(others).fold(Self::default(), Self::max)
+        let delta = extents.delta_rule.map(|layout| delta::needs(layout, extents.longest_sequence));
+        linears.chain(others).chain(delta).fold(Self::default(), Self::max)
     }
 
     /// Enough on every instruction set, so that a forecast does not depend on the processor.
@@ -214,6 +216,10 @@ impl Backend for Cpu {
             }
             Op::AttentionBackward { attention, d_out, d_qkv } => {
                 attention::backward(engine, memory, shared, attention, d_out, d_qkv)
+            }
+            Op::DeltaRule { rule, out } => delta::forward(engine, memory, rule, out),
+            Op::DeltaRuleBackward { rule, d_out, d_projected } => {
+                delta::backward(engine, memory, shared, rule, d_out, d_projected)
             }
             Op::Activation { kind, x, y } => activation::forward(engine, memory, kind, x, y),
             Op::ActivationBackward { kind, x, dy, dx, y } => {

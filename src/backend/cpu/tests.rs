@@ -31,6 +31,13 @@ fn every_path_conforms_in_float32() {
     conforms(DType::F32);
 }
 
+/// This backend reads only the host's list of spans.
+fn one_span(tokens: usize) -> Result<Spans> {
+    let mut dry = Device::dry();
+    let mut spans = Spans::allocate(&mut dry, 1)?;
+    spans.set(&mut dry, &[(tokens, 0)]).map(|()| spans)
+}
+
 /// A backend without a [`Device`] around it, so that a test can look inside.
 struct Bare {
     cpu: Cpu,
@@ -83,10 +90,7 @@ impl Bare {
     }
 
     fn attention(&mut self, &Extents { tokens, dtype, heads: layout, .. }: &Extents) -> Result<()> {
-        // This backend reads only the host's list of spans.
-        let mut dry = Device::dry();
-        let mut spans = Spans::allocate(&mut dry, 1)?;
-        spans.set(&mut dry, &[(tokens, 0)])?;
+        let spans = one_span(tokens)?;
         let [qkv, d_qkv] = [(); 2].map(|()| self.zeros(tokens, layout.width(), dtype));
         let [out, d_out] = [(); 2].map(|()| self.zeros(tokens, layout.heads * layout.size, dtype));
         let log_sums = self.zeros(tokens, layout.heads, F32);
@@ -94,6 +98,19 @@ impl Bare {
             Attention { qkv, layout, spans: &spans, window: Some(8), slopes: None, out, log_sums };
         self.run(Op::Attention { attention, cached: 0 })?;
         self.run(Op::AttentionBackward { attention, d_out, d_qkv })
+    }
+
+    fn delta_rule(&mut self, tokens: usize, dtype: DType, layout: DeltaLayout) -> Result<()> {
+        let spans = one_span(tokens)?;
+        let [projected, d_projected] = [(); 2].map(|()| self.zeros(tokens, layout.width(), dtype));
+        let out = self.zeros(tokens, layout.out_width(), dtype);
+        let [convolution, a_log, dt_bias, norm] =
+            DeltaParameters::shapes(layout).map(|(rows, cols)| self.trained(rows, cols, F32));
+        let parameters = DeltaParameters { convolution, a_log, dt_bias, norm };
+        let sequences = Sequences::Packed(&spans);
+        let rule = DeltaRule { projected, layout, sequences, parameters, epsilon: 1e-6 };
+        self.run(Op::DeltaRule { rule, out })?;
+        self.run(Op::DeltaRuleBackward { rule, d_out: out, d_projected })
     }
 
     fn head(&mut self, &Extents { tokens, dtype, hidden, vocabulary, .. }: &Extents) -> Result<()> {
@@ -132,6 +149,14 @@ fn nothing_within_the_extents_outgrows_what_is_reserved() -> Result<()> {
                 hidden,
                 vocabulary: 1100,
                 heads: HeadLayout { heads: 2, kv_heads: 1, size, interleaved: false },
+                delta_rule: Some(DeltaLayout {
+                    key_heads: 1,
+                    value_heads: 2,
+                    key_size: size,
+                    value_size: 20,
+                    taps: 4,
+                    interleaved: false,
+                }),
                 linears: vec![LinearShape {
                     inputs: hidden,
                     parts: parts.clone(),
@@ -148,6 +173,7 @@ fn nothing_within_the_extents_outgrows_what_is_reserved() -> Result<()> {
             );
             bare.linear(&extents, &extents.linears[0])?;
             bare.attention(&extents)?;
+            extents.delta_rule.into_iter().try_for_each(|it| bare.delta_rule(tokens, dtype, it))?;
             bare.head(&extents)?;
             assert_eq!(bare.cpu.scratches().map(|scratch| scratch.words), reserved, "{extents:?}");
         }

@@ -6,6 +6,7 @@
 
 mod activation;
 mod attention;
+mod delta;
 mod dora;
 mod linear;
 mod loss;
@@ -89,6 +90,10 @@ impl Backend for Reference {
             Op::Attention { attention, cached } => attention::forward(memory, attention, cached),
             Op::AttentionBackward { attention, d_out, d_qkv } => {
                 attention::backward(memory, attention, d_out, d_qkv)
+            }
+            Op::DeltaRule { rule, out } => delta::forward(memory, rule, out),
+            Op::DeltaRuleBackward { rule, d_out, d_projected } => {
+                delta::backward(memory, rule, d_out, d_projected)
             }
             Op::Activation { kind, x, y } => activation::forward(memory, kind, x, y),
             Op::ActivationBackward { kind, x, dy, dx, y } => {

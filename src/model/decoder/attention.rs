@@ -179,7 +179,7 @@ impl SelfAttention {
 }
 
 /// Attention's output `out`, as the rows that the projection takes.
-fn attended(block: &BlockPass<'_>, projection: &LinearPass<'_>, out: Matrix) -> Input {
+pub(super) fn attended(block: &BlockPass<'_>, projection: &LinearPass<'_>, out: Matrix) -> Input {
     let Some(prefixes) = block.layer.pass.prefixes else {
         return Input { x: out, producer: None, saved: true };
     };

@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::buffers::Buffers;
 use super::linear::{Input, LinearPass, Output};
 use super::memory::{BufferName, LayerMemory, Lifetime};
-use super::{Mlp, Pass, SelfAttention};
+use super::{GatedDeltaNet, Mlp, Pass, SelfAttention};
 use crate::backend::op::{Factor, Norm, NormBackward, Scale, Skip};
 use crate::backend::{DType, Device, Matrix, Op};
 use crate::model::{BlockWeights, LinearModule, Model, ParameterTensor, Residual};
@@ -24,6 +24,7 @@ pub struct Block {
 #[derive(Clone, Debug, PartialEq)]
 pub enum AnyBody {
     Attention(SelfAttention),
+    Delta(GatedDeltaNet),
     Mlp(Mlp),
 }
 
@@ -33,6 +34,7 @@ impl Deref for AnyBody {
     fn deref(&self) -> &Self::Target {
         match self {
             Self::Attention(body) => body,
+            Self::Delta(body) => body,
             Self::Mlp(body) => body,
         }
     }

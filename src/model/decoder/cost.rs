@@ -63,6 +63,7 @@ pub fn extents(model: &Model, capacity: Capacity) -> Extents {
         hidden: architecture.hidden,
         vocabulary: architecture.vocabulary,
         heads: architecture.attentions().next().expect("every family has attention").heads,
+        delta_rule: architecture.delta_layout(),
         linears: shapes,
     }
 }

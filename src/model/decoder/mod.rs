@@ -6,6 +6,7 @@ mod block;
 mod buckets;
 mod buffers;
 mod cost;
+mod delta;
 mod dora;
 mod linear;
 mod memory;
@@ -23,6 +24,7 @@ use block::{LayerPass, norm_backward};
 use buffers::{Buffers, HeadBuffers};
 pub use buffers::{Capacity, Passes};
 pub use cost::{FlopCounter, extents};
+pub use delta::GatedDeltaNet;
 use memory::Activations;
 pub use mlp::Mlp;
 pub use positions::Positions;
@@ -144,7 +146,8 @@ impl Decoder {
     }
 
     /// Fills each row of the float32 `y` with the logits of one of the last `ids`. The first `cached`
-    /// ids must be those of earlier calls on a decoder for [`Passes::Generation`].
+    /// ids must be those of earlier calls on a decoder for [`Passes::Generation`]: all of them or none,
+    /// if the model has linear attention.
     pub fn logits(
         &mut self,
         device: &mut Device,

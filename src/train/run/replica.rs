@@ -176,7 +176,10 @@ impl<'a> Replica<'a> {
         self.group.enter(RankPhase::CheckingDevice);
         let name = self.device_name();
         let Self { device, check, engine, .. } = self;
-        let self_test = || Suite::self_test(engine.model.spec.compute);
+        // A GPU would compile the delta rule's kernels only to test them.
+        let has_delta_rule = engine.model.architecture.delta_layout().is_some();
+        let is_used = |operation: &str| has_delta_rule || operation != "delta rule";
+        let self_test = || Suite::self_test(engine.model.spec.compute).only(is_used);
         let answers = check.known_answers.get_or_insert_with(self_test).verify(device);
         let frozen = hash_views(device, &engine.model.frozen_bytes(device))?;
         let intact = *check.frozen_weights.get_or_insert(frozen) == frozen

@@ -219,7 +219,9 @@ fn the_typical_case_of_every_operation_accesses_memory_well() -> Result<()> {
     for kernel in ["logit_gradients", "column_gradients", "attention_splits", "quantize"] {
         assert!(statistics["kernels"][kernel].is_object(), "{kernel} did not run");
     }
-    assert_clean(&statistics, &["dequantize"]);
+    // The delta rule has one `b` and one `a` for each head of a token, and interleaved taps.
+    let scattered = ["dequantize", "delta_gates", "delta_gates_backward", "delta_weights_backward"];
+    assert_clean(&statistics, &scattered);
     Ok(())
 }
 

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod checkpoints;
+mod delta;
 mod families;
 mod generation;
 mod hub;

@@ -7,6 +7,7 @@ mod activation;
 mod attention;
 mod checksum;
 mod copy;
+mod delta;
 mod dora;
 mod linear;
 mod loss;
@@ -33,6 +34,7 @@ pub fn all() -> Vec<Case> {
         dora::cases(),
         rotary::cases(),
         attention::cases(),
+        delta::cases(),
         activation::cases(),
         loss::cases(),
         optimizer::cases(),

@@ -3,6 +3,7 @@
 
 mod activation;
 mod attention;
+mod delta;
 mod elementwise;
 mod linear;
 mod loss;
@@ -65,6 +66,10 @@ impl Cuda {
             Op::AttentionBackward { attention, d_out, d_qkv } => {
                 self.attention_backward(attention, d_out, d_qkv, None)
             }
+            Op::DeltaRule { rule, out } => self.delta_rule(rule, out),
+            Op::DeltaRuleBackward { rule, d_out, d_projected } => {
+                self.delta_rule_backward(rule, d_out, d_projected)
+            }
             Op::Activation { kind, x, y } => self.activation(kind, x, Some(y), None),
             Op::ActivationBackward { kind, x, dy, dx, y } => {
                 self.activation(kind, x, y, Some((dy, dx)))
@@ -90,6 +95,7 @@ pub fn scratch_bytes(extents: &Extents) -> usize {
         attention::scratch_bytes(extents),
         // No norm has more runs than that of the query heads.
         Bump::measure(|bump| norm::temporaries(bump, tokens * extents.heads.heads)),
+        extents.delta_rule.map_or(0, |layout| delta::scratch_bytes(layout, tokens, dtype)),
         optimizer::LEAST_SCRATCH_BYTES,
     ];
     linears.chain(others).fold(0, usize::max)

@@ -1,0 +1,126 @@
+//! The gated delta rule, forward and backward, and continued from call to call.
+
+use super::*;
+use crate::backend::conformance::tolerance::Tolerance::Recurrent;
+use crate::backend::op::{DeltaLayout, DeltaParameters, DeltaRule, Op, Parameter, Sequences};
+
+#[derive(Clone, Copy)]
+struct DeltaCase {
+    layout: DeltaLayout,
+    lengths: &'static [usize],
+    /// The mean of `a_log`. At -3 a state lasts for about 25 tokens.
+    a_log: f32,
+    trained: bool,
+}
+
+const fn heads(counts: [usize; 2], sizes: [usize; 2], taps: usize) -> DeltaLayout {
+    let ([key_heads, value_heads], [key_size, value_size]) = (counts, sizes);
+    DeltaLayout { key_heads, value_heads, key_size, value_size, taps, interleaved: false }
+}
+
+const SMALL: DeltaCase =
+    DeltaCase { layout: heads([1, 2], [16, 16], 4), lengths: &[3, 66], a_log: -3.0, trained: true };
+const GROUPS: DeltaLayout = heads([2, 6], [24, 10], 4);
+const INTERLEAVED: DeltaLayout = DeltaLayout { interleaved: true, ..GROUPS };
+
+pub fn cases() -> Vec<Case> {
+    let frozen = DeltaCase { trained: false, ..SMALL };
+    let odd = heads([3, 3], [7, 5], 3);
+    vec![
+        case("two sequences", SMALL).strided(Padded).typical(),
+        case("one token", DeltaCase { lengths: &[1], ..frozen }),
+        case("groups", DeltaCase { layout: GROUPS, lengths: &[17, 2, 31], ..SMALL }),
+        case("interleaved", DeltaCase { layout: INTERLEAVED, lengths: &[50, 21], ..SMALL }).twice(),
+        case("odd sizes", DeltaCase { layout: odd, lengths: &[49, 18], ..SMALL }).strided(Ragged),
+        case("a long memory", DeltaCase { lengths: &[20, 215], a_log: -6.0, ..SMALL }),
+        case("a short memory", DeltaCase { lengths: &[70], a_log: 1.5, ..SMALL }),
+        case("whole chunks", DeltaCase { lengths: &[64, 96, 32, 1], ..frozen }),
+        case("many short sequences", DeltaCase { lengths: &[2; 35], ..SMALL }).twice(),
+        case(
+            "one tap",
+            DeltaCase { layout: heads([1, 1], [16, 8], 1), lengths: &[9, 9], ..frozen },
+        ),
+        case(
+            "19 taps",
+            DeltaCase { layout: heads([1, 1], [8, 8], 19), lengths: &[53, 14], ..frozen },
+        ),
+        case("heads of 128", DeltaCase { layout: heads([1, 1], [128, 128], 4), ..frozen }),
+        case("keys of 512", DeltaCase { layout: heads([1, 1], [512, 20], 2), ..frozen }),
+        continued(
+            "continued",
+            DeltaCase { layout: INTERLEAVED, lengths: &[2, 67, 1, 1, 5], ..frozen },
+        ),
+    ]
+}
+
+fn case(label: &str, setup: DeltaCase) -> Case {
+    Case::new("delta rule", label, move |rig| {
+        let spans = rig.spans(&setup.lengths.iter().map(|&len| (len, 0)).collect::<Vec<_>>())?;
+        let rule = rule(rig, setup, spans.tokens(), Sequences::Packed(&spans))?;
+        let shape = (spans.tokens(), setup.layout.out_width());
+        let out = rig.view(shape, rig.dtype, Unwritten)?;
+        rig.expect("the output", out, Recurrent);
+        rig.run(Op::DeltaRule { rule, out })?;
+
+        let d_out = rig.view(shape, rig.dtype, Input(1.0))?;
+        let d_projected = rig.view(rule.projected.shape(), rig.dtype, Unwritten)?;
+        // Judged apart, since their sizes differ.
+        let gates = setup.layout.b_col(0);
+        rig.expect("the gradients of q, k, v and z", d_projected.slice_cols(0..gates), Recurrent);
+        let d_gates = d_projected.slice_cols(gates..d_projected.cols);
+        rig.expect("the gradients of b and a", d_gates, Recurrent);
+        rig.run(Op::DeltaRuleBackward { rule, d_out, d_projected })
+    })
+}
+
+/// One sequence, in pieces of the setup's lengths.
+fn continued(label: &str, setup: DeltaCase) -> Case {
+    Case::new("delta rule", label, move |rig| {
+        let DeltaCase { layout, lengths, .. } = setup;
+        let zeros = vec![0.0; layout.state_len()];
+        let state = rig.packed((1, zeros.len()), F32, Values(&zeros))?;
+        rig.may_change(state);
+        let tokens = lengths.iter().sum();
+        let earlier = layout.taps - 1;
+        let whole = rule(rig, setup, earlier + tokens, Sequences::Continued { state })?;
+        let out = rig.view((tokens, layout.out_width()), rig.dtype, Unwritten)?;
+        rig.expect("the output", out, Recurrent);
+        let mut start = 0;
+        for len in lengths {
+            let projected = whole.projected.slice_rows(start..earlier + start + len);
+            let rule = DeltaRule { projected, ..whole };
+            rig.run(Op::DeltaRule { rule, out: out.slice_rows(start..start + len) })?;
+            start += len;
+        }
+        Ok(())
+    })
+}
+
+fn rule<'a>(
+    rig: &mut Rig<'_>,
+    setup: DeltaCase,
+    rows: usize,
+    sequences: Sequences<'a>,
+) -> Result<DeltaRule<'a>> {
+    let layout = setup.layout;
+    let shapes = DeltaParameters::shapes(layout);
+    let mut parameter = |index: usize, name, mean| {
+        let values = rig.random(shapes[index].0 * shapes[index].1, mean, 0.5);
+        let value = rig.packed(shapes[index], F32, Values(&values))?;
+        match setup.trained {
+            true => rig.trained(name, value, 1.0, Recurrent),
+            false => Ok(Parameter::frozen(value)),
+        }
+    };
+    let parameters = DeltaParameters {
+        convolution: parameter(0, "the convolution", 0.0)?,
+        a_log: parameter(1, "a_log", setup.a_log)?,
+        dt_bias: parameter(2, "dt_bias", 0.0)?,
+        norm: parameter(3, "the norm", 1.0)?,
+    };
+    let projected = rig.view((rows, layout.width()), rig.dtype, Input(1.0))?;
+    // An output can be near zero by chance. With a small epsilon, the norm would then magnify its
+    // rounding without bound.
+    let epsilon = 0.05 / layout.key_size as f32;
+    Ok(DeltaRule { projected, layout, sequences, parameters, epsilon })
+}
