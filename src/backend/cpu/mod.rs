@@ -115,6 +115,7 @@ impl Cpu {
         ensure!(sensible, "cannot run on {threads} threads; use from 1 to {MOST_THREADS}");
         let simd = Simd::new(isa)?;
         let workers = Team::new(threads)?;
+        tracing::debug!(isa = isa.name(), threads, available = ?Isa::available(), "CPU kernels");
         let processor = system::processor_name().unwrap_or_else(|| "CPU".into());
         let plural = if threads == 1 { "" } else { "s" };
         Ok(Self {

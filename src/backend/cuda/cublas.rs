@@ -12,6 +12,7 @@ use crate::backend::DType;
 const NOT_SUPPORTED: CudaStatus = 15;
 const COMPUTE_32F: c_int = 68;
 const DESC_TRANSA: c_int = 3;
+const ALGO_CONFIG_ID: c_int = 0;
 const ALGO_CONFIG_SPLITK_NUM: c_int = 2;
 const ALGO_CONFIG_REDUCTION_SCHEME: c_int = 3;
 const PREF_MAX_WORKSPACE_BYTES: c_int = 1;
@@ -237,18 +238,23 @@ impl Cublas {
     /// Whether several blocks may share a sum. Split-K is in an algorithm's attributes. Stream-K
     /// has no documented one, but needs workspace for its partial sums.
     pub fn may_split_sums(&self, algorithm: &Algorithm) -> bool {
-        let attribute = |attribute| {
-            let (mut value, mut written) = (0, 0);
-            // SAFETY: both attributes have four bytes, and the pointers are to locals.
-            let status = unsafe {
-                let get = self.lt.cublasLtMatmulAlgoConfigGetAttribute;
-                get(&algorithm.opaque, attribute, &mut value, 4, &mut written)
-            };
-            (status == 0).then_some(value)
-        };
-        !matches!(attribute(ALGO_CONFIG_SPLITK_NUM), Some(0 | 1))
-            || attribute(ALGO_CONFIG_REDUCTION_SCHEME) != Some(0)
+        !matches!(self.attribute(algorithm, ALGO_CONFIG_SPLITK_NUM), Some(0 | 1))
+            || self.attribute(algorithm, ALGO_CONFIG_REDUCTION_SCHEME) != Some(0)
             || algorithm.workspace_bytes > UNSPLIT_WORKSPACE_BYTES
+    }
+
+    pub fn id(&self, algorithm: &Algorithm) -> Option<c_int> {
+        self.attribute(algorithm, ALGO_CONFIG_ID)
+    }
+
+    fn attribute(&self, algorithm: &Algorithm, which: c_int) -> Option<c_int> {
+        let (mut value, mut written) = (0, 0);
+        // SAFETY: each attribute in use has four bytes, and the pointers are to locals.
+        let status = unsafe {
+            let get = self.lt.cublasLtMatmulAlgoConfigGetAttribute;
+            get(&algorithm.opaque, which, &mut value, 4, &mut written)
+        };
+        (status == 0).then_some(value)
     }
 
     /// Takes a `product` and a `workspace` of the problem's shape. Returns false, having done

@@ -90,6 +90,7 @@ impl Kernels {
         driver.check("cuLaunchKernel", status).with_context(|| format!("cannot launch {name}"))
     }
 
+    #[tracing::instrument(name = "load_kernels", level = "debug", skip(self))]
     fn load(&self, file: &str) -> Result<Module> {
         let ptx = self.manifest.read(file)?;
         let driver = self.driver;

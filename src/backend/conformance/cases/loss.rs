@@ -45,7 +45,7 @@ pub fn cases() -> Vec<Case> {
         case("a vocabulary of 3001", (9, 40, 3001), Z_LOSS).twice(),
         case("a vocabulary of 9000", (3, 16, 9000), TRAINED),
         case("aligned", (32, 64, 1024), TRAINED),
-        case("2100 float32", (3, 2100, 40), TRAINED),
+        case("2100 wide", (3, 2100, 40), TRAINED),
         case("300 tokens", (300, 16, 130), Z_LOSS).twice(),
         case("1100 tokens", (1100, 8, 35), FROZEN),
         case("z-loss", (11, 37, 101), Z_LOSS).strided(Ragged),

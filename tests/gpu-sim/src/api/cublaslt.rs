@@ -291,8 +291,10 @@ entry_points! {
         driver, chosen: Option<&Chosen>, attribute: u32, value: Out<u32>, size: usize, written: Out<usize>,
     ) {
         require!(size == 4, "the attribute has 4 bytes, not {size}");
-        let splits = driver.algorithm(chosen.ok_or("the algorithm is null")?)?.kind == Kind::Split;
+        let chosen = chosen.ok_or("the algorithm is null")?;
+        let splits = driver.algorithm(chosen)?.kind == Kind::Split;
         put(value, match attribute {
+            0 => chosen.index as u32,
             // The number of splits, and the reduction scheme.
             2 | 3 if splits => 2,
             2 => 1,

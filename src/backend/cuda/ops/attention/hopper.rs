@@ -106,6 +106,8 @@ impl Cuda {
                 )
             })?;
         }
+        let [forward, queries, keys] = choice.map(|it| it.map_or("general", |_| "Hopper"));
+        tracing::debug!(%variant, forward, queries, keys, "attention kernels");
         self.hopper.choices.push((variant, choice));
         Ok(choice)
     }

@@ -14,8 +14,8 @@ use crate::backend::op::{self, HeadLayout, Pairing};
 use crate::backend::{DType, Extents, Matrix};
 use job::{AttentionJob, AttentionPass, BackwardJob, Rotation, Variant};
 
-/// Groups of query heads are split among blocks until the blocks own this many keys in all. An H100 works
-/// on 16,896 at once.
+/// Groups of query heads are split among blocks until these own this many keys in all. An H100
+/// works on 16,896 at once.
 const SPLIT_KEYS: usize = 40_960;
 
 /// The addresses of the deltas and of the splits' sums. Their sizes only grow with `tokens`.
