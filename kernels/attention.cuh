@@ -3,6 +3,12 @@
 #include "heads.cuh"
 #include "rotary.cuh"
 
+// The build may define SCORES. A soft cap has kernels of its own, so that it costs the others nothing.
+enum Scores { PLAIN, CAPPED };
+#ifndef SCORES
+#define SCORES PLAIN
+#endif
+
 struct Span {
     int start, len, prefix;
 };
@@ -17,6 +23,13 @@ struct Attention {
     int qkv_stride, out_stride, span_count, queries, cached, window;
     int alignment;  // In bytes, of every head of every operand: 16, 4 or 2.
     float scale;
+    float product_cap;  // The soft cap on q . k, before it is scaled.
+
+    // The cap's slope at a capped product, and at a score to base 2.
+    INLINE float cap_slope(float product) const {
+        return SCORES == CAPPED ? soft_cap_slope(product * __fdividef(1, product_cap)) : 1;
+    }
+    INLINE float cap_slope_at_score(float score) const { return cap_slope(__fdividef(score, scale * LOG2_E)); }
 
     INLINE float slope(int head) const { return slopes ? slopes[head] : 0; }
     INLINE i64 statistic(int head, int row) const { return i64(head) * queries + row; }

@@ -46,7 +46,9 @@ struct Token : Rows<1> {
 
     // To base 2.
     INLINE float score(const Vector& query, const Vector& key, int query_head, int distance) const {
-        return LOG2_E * (query.dot(key) * attention.scale + attention.slope(query_head) * distance);
+        float product = query.dot(key);
+        if constexpr (SCORES == CAPPED) product = soft_capped(product, attention.product_cap);
+        return LOG2_E * (product * attention.scale + attention.slope(query_head) * distance);
     }
 };
 
@@ -83,7 +85,8 @@ attention_queries(const __grid_constant__ Attention attention, const __grid_cons
     float log_sum = attention.log_sums[attention.statistic(token.head, row)];
     FOR_KEYS {
         Vector key = token.read(j, key_col);
-        float weight = exp2f(token.score(query, key, token.head, j - token.first) - log_sum);
+        float score = token.score(query, key, token.head, j - token.first);
+        float weight = exp2f(score - log_sum) * attention.cap_slope_at_score(score);
         d_query.add(weight * (d_out.dot(token.read(j, key_col + layout.key_to_value())) - delta), key);
     }
     d_query.write(attention, gradients.d_qkv, gradients.d_qkv_stride, row, layout.query_col(token.head),
@@ -106,8 +109,10 @@ attention_keys(const __grid_constant__ Attention attention, const __grid_constan
             Vector d_out =
                 Vector::read(attention, gradients.d_out, gradients.d_out_stride, token.start + i, head * layout.size);
             i64 statistic = attention.statistic(head, token.start + i);
-            float weight = exp2f(token.score(query, key, head, token.first - i) - attention.log_sums[statistic]);
+            float score = token.score(query, key, head, token.first - i);
+            float weight = exp2f(score - attention.log_sums[statistic]);
             d_value.add(weight, d_out);
+            weight *= attention.cap_slope_at_score(score);
             d_key.add(weight * (d_out.dot(value) - gradients.deltas[statistic]), query);
         }
     }

@@ -1,7 +1,7 @@
 // Flash attention: a block takes a tile of queries of one head and keeps a running softmax.
 #include "attention_tiles.cuh"
 
-constexpr int M = QUERY_M, KEYS = HEAD == 64 ? 64 : 32;
+constexpr int M = QUERY_M, KEYS = HEAD == 64 ? 64 : HEAD == 512 ? 16 : 32;
 constexpr int QUERY_BYTES = QUERY_ROWS * ROW_BYTES, KEY_BYTES = KEYS * ROW_BYTES;
 
 // Shared memory: the queries, then two stages of keys and values.
@@ -9,12 +9,14 @@ KERNEL(THREADS, 2) attention_forward(const __grid_constant__ Attention attention
     Rows<QUERY_ROWS> span = block_queries(attention);
     if (span.first >= span.len) return;
     const HeadLayout& layout = attention.layout;
-    int head = blockIdx.x % layout.heads, own_row = uniform(threadIdx.x / 32) * 16 * M, query = span.first + own_row;
+    int head = blockIdx.x % layout.heads;
+    QueryPart part;
+    int own_row = part.row, query = span.first + own_row;
     const u16* queries = at(attention.qkv, attention.qkv_stride, span.start + span.first, layout.query_col(head));
     request_tile<QUERY_ROWS>(attention, 0, queries, attention.qkv_stride, span.len - span.first);
 
     float to_base_2 = attention.scale * LOG2_E;
-    float out[M][HEAD / 8][4] = {}, base[M][2], total[M][4] = {};
+    float out[M][QUERY_COLS / 8][4] = {}, base[M][2], total[M][4] = {};
     FOR_ROWS base[m][half] = -3e38f;
 
     auto attend = [&](int key, u32 keys, u32 values) {
@@ -32,7 +34,7 @@ KERNEL(THREADS, 2) attention_forward(const __grid_constant__ Attention attention
             float raised = fmaxf(base[m][half], peaks[m][half]), shrink = power_of_2(base[m][half] - raised);
             base[m][half] = raised;
             total[m][2 * half] *= shrink;
-            UNROLL for (int i = 0; i < HEAD / 4; i++) out[m][i / 2][2 * half + i % 2] *= shrink;
+            UNROLL for (int i = 0; i < QUERY_COLS / 4; i++) out[m][i / 2][2 * half + i % 2] *= shrink;
         }
         for_each(scores, [&](int m, int n, int i) {
             scores[m][n][i] = power_of_2(fmaf(scores[m][n][i], to_base_2, -base[m][i / 2]));
@@ -40,7 +42,7 @@ KERNEL(THREADS, 2) attention_forward(const __grid_constant__ Attention attention
         // The total is of the weights as rounded. Otherwise a row with one dominant key would miss
         // that key's value by a rounding, which the backward pass's cancellation magnifies.
         sum_rows(total, scores);
-        multiply_rows(out, scores, values);
+        multiply_rows(out, scores, values + 2 * part.col);
     };
     KeyHead<KEYS> source(attention, span, head);
     auto request = [&](int key, u32 stage) {
@@ -57,6 +59,7 @@ KERNEL(THREADS, 2) attention_forward(const __grid_constant__ Attention attention
         key = next;
     }
 
+    part.await_other_slices();
     if (query >= span.len) return;
     int out_row = span.start + query - attention.cached;
     float inverse[M][2];
@@ -64,12 +67,12 @@ KERNEL(THREADS, 2) attention_forward(const __grid_constant__ Attention attention
         float sum = total[m][2 * half];
         inverse[m][half] = __fdividef(1, sum);
         int row = row_of(m, 2 * half);
-        if (threadIdx.x % 4 == 0 && query + row < span.len)
+        if (threadIdx.x % 4 == 0 && part.col == 0 && query + row < span.len)
             attention.log_sums[attention.statistic(head, out_row + row)] = base[m][half] + __log2f(sum);
     }
-    const u16* to = at(attention.out, attention.out_stride, out_row, head * layout.size);
-    write_rows(attention, out, [&](int m, int half) { return inverse[m][half]; }, own_row * ROW_BYTES, to,
-               attention.out_stride, span.len - query, layout.size);
+    const u16* to = at(attention.out, attention.out_stride, out_row, head * layout.size + part.col);
+    write_rows(attention, out, [&](int m, int half) { return inverse[m][half]; }, own_row * ROW_BYTES + 2 * part.col, to,
+               attention.out_stride, span.len - query, layout.size - part.col);
 }
 TILE(attention_forward, QUERY_ROWS)
 SHARED_BYTES(attention_forward, QUERY_BYTES + 4 * KEY_BYTES)

@@ -1,9 +1,10 @@
 // The gradients of keys and values. A block takes 64 keys of one head, and runs through the queries
-// of its group, or of a split of the group. The widest heads would not fit in registers, so two
-// blocks each take half.
+// of its group, or of a split of the group. Heads of 256 would not fit in registers, so two
+// blocks each take half. With heads of 512 a block has 16 keys, and each warp a quarter of their channels.
 #include "attention_tiles.cuh"
 
-constexpr int KEYS = 64, QUERIES = HEAD == 64 ? 64 : HEAD == 128 ? 48 : 16, COLS = HEAD == 256 ? 128 : HEAD;
+constexpr int SLICES = HEAD == 512 ? 4 : 1, KEYS = 64 / SLICES;
+constexpr int QUERIES = HEAD == 64 ? 64 : HEAD == 128 ? 48 : 16, COLS = HEAD == 64 ? 64 : 128;
 constexpr int KEY_BYTES = KEYS * ROW_BYTES, QUERY_BYTES = QUERIES * ROW_BYTES;
 constexpr int STAGE_BYTES = 2 * QUERY_BYTES + 2 * QUERIES * sizeof(float);
 
@@ -15,8 +16,9 @@ attention_keys(const __grid_constant__ Attention attention, const __grid_constan
     Rows<KEYS> span(attention, blockIdx.x / (layout.kv_heads * splits.count));
     if (span.first >= span.len) return;
     int split = uniform(blockIdx.x % (layout.kv_heads * splits.count)), kv_head = uniform(split / splits.count);
-    int own_row = uniform(threadIdx.x / 32) * 16, key = span.first + own_row;
-    int first_col = HEAD == COLS ? 0 : blockIdx.y * COLS;
+    WarpPart<SLICES, 16> part;
+    int own_row = part.row, key = span.first + own_row;
+    int first_col = HEAD == 256 ? blockIdx.y * COLS : part.col;
     const u16* keys = at(attention.qkv, attention.qkv_stride, span.start + span.first, layout.key_col(kv_head));
     request_tile<KEYS>(attention, 0, keys, attention.qkv_stride, span.len - span.first);
     request_tile<KEYS>(attention, KEY_BYTES, keys + layout.key_to_value(), attention.qkv_stride, span.len - span.first);
@@ -46,8 +48,9 @@ attention_keys(const __grid_constant__ Attention attention, const __grid_constan
         UNROLL for (int n = 0; n < QUERIES / 8; n++) {
             float2 log_sum = log_sums[4 * n], delta = deltas[4 * n];
             UNROLL for (int i = 0; i < 4; i++) {
+                float slope = attention.cap_slope(weights[0][n][i]);
                 weights[0][n][i] = power_of_2(fmaf(weights[0][n][i], to_base_2, -(i % 2 ? log_sum.y : log_sum.x)));
-                d_scores[0][n][i] = weights[0][n][i] * (d_scores[0][n][i] - (i % 2 ? delta.y : delta.x));
+                d_scores[0][n][i] = weights[0][n][i] * (d_scores[0][n][i] - (i % 2 ? delta.y : delta.x)) * slope;
             }
         }
         multiply_rows(d_values, weights, d_out + 2 * first_col);
@@ -66,14 +69,15 @@ attention_keys(const __grid_constant__ Attention attention, const __grid_constan
         head = next_head, query = next_query;
     }
 
+    part.await_other_slices();
     if (key >= span.len) return;
     int token = span.start + key, rows = span.len - key, cols = layout.size - first_col;
     if (splits.count > 1) return splits.write(layout, split, token, rows, first_col, d_keys[0], d_values[0]);
     const u16* to = at(gradients.d_qkv, gradients.d_qkv_stride, token, layout.key_col(kv_head) + first_col);
-    write_rows(attention, d_values, [](int, int) { return 1.f; }, own_values, to + layout.key_to_value(),
+    write_rows(attention, d_values, [](int, int) { return 1.f; }, own_values + 2 * part.col, to + layout.key_to_value(),
                gradients.d_qkv_stride, rows, cols);
-    write_rows(attention, d_keys, [&](int, int) { return attention.scale; }, own_keys, to, gradients.d_qkv_stride,
-               rows, cols, first_col == 0 ? gradients.rotation : Rotation{}, token);
+    write_rows(attention, d_keys, [&](int, int) { return attention.scale; }, own_keys + 2 * part.col, to,
+               gradients.d_qkv_stride, rows, cols, first_col == 0 ? gradients.rotation : Rotation{}, token);
 }
 TILE(attention_keys, KEYS)
 SHARED_BYTES(attention_keys, 2 * KEY_BYTES + 2 * STAGE_BYTES)

@@ -2,7 +2,7 @@
 // both kernels costs two more products, but no sum crosses blocks, so the result is deterministic.
 #include "attention_tiles.cuh"
 
-constexpr int M = QUERY_M, KEYS = QUERY_ROWS / 4;
+constexpr int M = QUERY_M, KEYS = 16 * M;
 
 // Shared memory. The queries' tile first holds `out`.
 constexpr u32 QUERY_TILE = 0, D_OUT_TILE = QUERY_ROWS * ROW_BYTES, KEY_TILE = 2 * D_OUT_TILE;
@@ -31,13 +31,13 @@ INLINE int key_of_own_row(u32 marks, int first_key) {
     return found;
 }
 
-// Fills a warp's rows of a tile with their dominant keys, or zeros.
-INLINE void fetch_dominant_keys(const KeyHead<KEYS>& source, u32 tile, int dominant_key) {
+// Fills a warp's part of a tile with its rows' dominant keys from channel `first_col` on, or zeros.
+INLINE void fetch_dominant_keys(const KeyHead<KEYS>& source, u32 tile, int dominant_key, int first_col) {
     const Attention& attention = source.attention;
     int width = attention.alignment == 16 ? 8 : 2;
     __syncwarp();
-    ROLLED for (u32 element = fresh_thread() % 32 * width; element < 16 * M * HEAD; element += 32 * width) {
-        int row = element / HEAD, col = element % HEAD;
+    ROLLED for (u32 element = fresh_thread() % 32 * width; element < 16 * M * QUERY_COLS; element += 32 * width) {
+        int row = element / QUERY_COLS, col = first_col + element % QUERY_COLS;
         int key = __shfl_sync(ALL_LANES, dominant_key, row % 8 * 4 + row / 8);
         bool inside = key >= 0 && col < attention.layout.size;
         const u16* from = inside ? source.row(key) + col : source.keys;
@@ -54,7 +54,9 @@ attention_queries(const __grid_constant__ Attention attention, const __grid_cons
     Rows<QUERY_ROWS> span = block_queries(attention);
     if (span.first >= span.len) return;
     const HeadLayout& layout = attention.layout;
-    int head = blockIdx.x % layout.heads, own_row = uniform(threadIdx.x / 32) * 16 * M, query = span.first + own_row;
+    int head = blockIdx.x % layout.heads;
+    QueryPart part;
+    int own_row = part.row, query = span.first + own_row;
     auto request = [&](u32 tile, const char* matrix, int stride, int col) {
         request_tile<QUERY_ROWS>(attention, tile, at(matrix, stride, span.start + span.first, col), stride,
                                  span.len - span.first);
@@ -67,7 +69,7 @@ attention_queries(const __grid_constant__ Attention attention, const __grid_cons
     auto stats = [&](int m, int half) { return (volatile RowStats*)(shared + STATISTICS) + own_row + row_of(m, 2 * half); };
     float deltas[M][2] = {};
     dot_same_rows(deltas, own_d_out, own_queries);
-    if (threadIdx.x % 4 == 0) FOR_ROWS {
+    if (threadIdx.x % 4 == 0 && part.col == 0) FOR_ROWS {
         int row = query + row_of(m, 2 * half);
         stats(m, half)->log_sum =
             row < span.len ? attention.log_sums[attention.statistic(head, span.start + row)] : INFINITY;
@@ -75,7 +77,7 @@ attention_queries(const __grid_constant__ Attention attention, const __grid_cons
     }
     __syncthreads();
 
-    float d_queries[M][HEAD / 8][4] = {}, excess[M][4] = {}, to_base_2 = attention.scale * LOG2_E;
+    float d_queries[M][QUERY_COLS / 8][4] = {}, excess[M][4] = {}, to_base_2 = attention.scale * LOG2_E;
     int dominant_key = -1;
     KeyHead<KEYS> source(attention, span, head);
     int key = span.key_from<KEYS>(0);
@@ -105,9 +107,12 @@ attention_queries(const __grid_constant__ Attention attention, const __grid_cons
         }
         if (__any_sync(ALL_LANES, dominant)) dominant_key = max(dominant_key, key_of_own_row(dominant, key));
         sum_rows(excess, d_scores);
-        multiply_rows(d_queries, d_scores, KEY_TILE);
+        if constexpr (SCORES == CAPPED)
+            for_each(d_scores, [&](int m, int n, int i) { d_scores[m][n][i] *= attention.cap_slope(scores[m][n][i]); });
+        multiply_rows(d_queries, d_scores, KEY_TILE + 2 * part.col);
     }
 
+    part.await_other_slices();
     if (query >= span.len) return;
     // A row's score gradients should sum to zero. Their excess is the error that the rounding of `out`
     // put into delta. It would swamp the gradient of a row that one key dominates, so it is taken
@@ -115,15 +120,20 @@ attention_queries(const __grid_constant__ Attention attention, const __grid_cons
     int lane = fresh_thread() % 32;
     FOR_ROWS {
         int row = query + 16 * m + 8 * half + lane / 4;
-        if (lane % 4 == 0 && row < span.len)
+        if (lane % 4 == 0 && part.col == 0 && row < span.len)
             gradients.deltas[attention.statistic(head, span.start + row)] = stats(m, half)->delta + excess[m][2 * half];
     }
-    fetch_dominant_keys(source, own_d_out, dominant_key);
-    UNROLL for (int m = 0; m < M; m++) UNROLL for (int k = 0; k < HEAD / 16; k++)
-        subtract_excess(d_queries[m] + 2 * k, excess[m][0], excess[m][2], block_address(own_d_out, rows_first(), m, k));
-    const u16* to = at(gradients.d_qkv, gradients.d_qkv_stride, span.start + query, layout.query_col(head));
-    write_rows(attention, d_queries, [&](int, int) { return attention.scale; }, own_queries, to,
-               gradients.d_qkv_stride, span.len - query, layout.size, gradients.rotation, span.start + query);
+    // A dominant key's score is close to the row's log sum, and so is the cap's slope there.
+    if constexpr (SCORES == CAPPED) FOR_ROWS excess[m][2 * half] *= attention.cap_slope_at_score(stats(m, half)->log_sum);
+    fetch_dominant_keys(source, own_d_out, dominant_key, part.col);
+    UNROLL for (int m = 0; m < M; m++) UNROLL for (int k = 0; k < QUERY_COLS / 16; k++) {
+        u32 keys = block_address(own_d_out + 2 * part.col, rows_first(), m, k);
+        subtract_excess(d_queries[m] + 2 * k, excess[m][0], excess[m][2], keys);
+    }
+    const u16* to = at(gradients.d_qkv, gradients.d_qkv_stride, span.start + query, layout.query_col(head) + part.col);
+    write_rows(attention, d_queries, [&](int, int) { return attention.scale; }, own_queries + 2 * part.col, to,
+               gradients.d_qkv_stride, span.len - query, layout.size - part.col,
+               part.col == 0 ? gradients.rotation : Rotation{}, span.start + query);
 }
 TILE(attention_queries, QUERY_ROWS)
 SHARED_BYTES(attention_queries, STATISTICS + QUERY_ROWS * sizeof(RowStats))

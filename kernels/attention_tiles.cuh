@@ -114,12 +114,15 @@ INLINE void for_each(float (&)[M][N][4], Visit visit) {
 }
 #define FOR_ROWS UNROLL for (int m = 0; m < M; m++) UNROLL for (int half = 0; half < 2; half++)
 
-// Adds ALiBi's bias to unscaled scores and hides what is masked. Most blocks need neither.
+// Caps unscaled scores or adds ALiBi's bias, and hides what is masked. Most blocks need none of it.
 template <bool KEYS_ARE_ROWS, int M, int N, int ROWS>
 INLINE void bias_and_mask(float (&scores)[M][N][4], const Attention& attention, const Rows<ROWS>& span, int head,
                           int query, int key) {
     int row = (KEYS_ARE_ROWS ? key : query) + row_of(0, 0), col = (KEYS_ARE_ROWS ? query : key) + col_of(0, 0);
-    if (attention.slopes) {
+    if constexpr (SCORES == CAPPED) {
+        float cap = attention.product_cap, inverse = __fdividef(1, cap);
+        for_each(scores, [&](int m, int n, int i) { scores[m][n][i] = cap * quick_tanh(scores[m][n][i] * inverse); });
+    } else if (attention.slopes) {
         float slope = __fdividef(attention.slopes[head], KEYS_ARE_ROWS ? -attention.scale : attention.scale);
         float corner = col - row;
         for_each(scores, [&](int m, int n, int i) {
@@ -185,8 +188,22 @@ struct KeyHead {
     }
 };
 
+// A warp's part of a block's rows. The sums for heads of 512 do not fit in registers, nor 64 such rows
+// in shared memory. There SLICES warps take the same rows: each makes their scores, and a slice of their sums.
+template <int SLICES, int ROWS>
+struct WarpPart {
+    int warp = uniform(threadIdx.x / 32), row = warp / SLICES * ROWS, col = SLICES == 1 ? 0 : warp % SLICES * (HEAD / SLICES);
+
+    // The whole block calls this before a warp overwrites its slice of the rows in a tile.
+    INLINE void await_other_slices() const {
+        if constexpr (SLICES > 1) __syncthreads();
+    }
+};
+
 // A block of queries has 16 QUERY_M for each warp. Later tiles see more keys, so they start first.
-constexpr int QUERY_M = HEAD == 256 ? 1 : 2, QUERY_ROWS = 64 * QUERY_M;
+constexpr int QUERY_M = HEAD >= 256 ? 1 : 2, QUERY_SLICES = HEAD == 512 ? 2 : 1;
+constexpr int QUERY_ROWS = 64 * QUERY_M / QUERY_SLICES, QUERY_COLS = HEAD / QUERY_SLICES;
+using QueryPart = WarpPart<QUERY_SLICES, 16 * QUERY_M>;
 
 INLINE Rows<QUERY_ROWS> block_queries(const Attention& attention) {
     return {attention, int((gridDim.x - 1 - blockIdx.x) / attention.layout.heads)};

@@ -27,7 +27,8 @@ ARCHITECTURES = {"80": ["sm_80", "sm_89", "sm_90", "sm_120"], "90a": ["sm_90a"]}
 TARGETS = {"hopper_": "90a"}
 
 TYPES = ["TYPE=BF16", "TYPE=F16"]
-HEADS = ["HEAD=64", "HEAD=128", "HEAD=256"]
+HEADS = [f"HEAD={size}" for size in (64, 128, 256, 512)]
+HEADS += [f"HEAD={size} SCORES=CAPPED" for size in (64, 128, 256)]
 HOPPER_HEADS = ["HEAD=64", "HEAD=128"]
 RANKS = ["RANK=16", "RANK=64"]
 
@@ -125,7 +126,8 @@ def compile_all() -> Iterator[Module]:
     for source in sorted(KERNELS.glob("*.cu")):
         targets = (target for start, target in TARGETS.items() if source.name.startswith(start))
         target = next(targets, "80")
-        for definitions in itertools.product(*VARIANTS.get(source.stem, [])):
+        for choices in itertools.product(*VARIANTS.get(source.stem, [])):
+            definitions = tuple(" ".join(choices).split())
             variant = [definition.partition("=")[2].lower() for definition in definitions]
             ptx = compile_source(nvrtc, source, target, definitions)
             yield describe(source.stem, variant, target, ptx)

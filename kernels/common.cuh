@@ -183,6 +183,19 @@ struct Cell {
     }
 };
 
+// Within about 2e-7 of tanh x. Near 0 that is a large part of it.
+INLINE float quick_tanh(float x) { return 1 - __fdividef(2, 1 + __expf(2 * x)); }
+
+// cap * tanh(x / cap), to about 1e-6 of its value.
+INLINE float soft_capped(float x, float cap) {
+    float u = x / cap, square = u * u;
+    float series = x + x * square * (-1.f / 3 + square * (2.f / 15 - square * (17.f / 315)));
+    return square < 0.0625f ? series : cap * quick_tanh(u);
+}
+
+// Its slope where its value is `share` times the cap. Zero for a masked score of minus infinity.
+INLINE float soft_cap_slope(float share) { return fmaxf(1 - share * share, 0); }
+
 struct Sum {
     static INLINE float of(float a, float b) { return a + b; }
     static INLINE float none() { return 0; }

@@ -8,15 +8,22 @@ constexpr float FP16_TOP = 16384;
 
 #define FOR_LOGITS ROLLED for (int col = 4 * threadIdx.x, count; (count = vocabulary - col) > 0; col += 4 * blockDim.x)
 
+// A `soft_cap` of zero is none.
+INLINE Floats<4> load_logits(View logits, u32 row, int col, int count, float soft_cap) {
+    Floats<4> values = load<4>(logits, row, col, count);
+    if (soft_cap) UNROLL for (int i = 0; i < 4; i++) values[i] = soft_capped(values[i], soft_cap);
+    return values;
+}
+
 // With `row_scales`, a row of `gradient` is stored divided by the scale written there.
 KERNEL(512) cross_entropy(View logits, int vocabulary, const u32* targets, const float* weights, float z_weight,
-                          float* losses, View gradient, float* row_scales) {
+                          float soft_cap, float* losses, View gradient, float* row_scales) {
     logits.type = F32;
     u32 row = blockIdx.x, target = targets[row];
     float own_largest = -3e38f, sum = 0;
     int own_col = 0;
     FOR_LOGITS {
-        Floats<4> values = load<4>(logits, row, col, count);
+        Floats<4> values = load_logits(logits, row, col, count, soft_cap);
         float before = own_largest;
         UNROLL for (int i = 0; i < 4; i++) if (i < count && values[i] > own_largest)
             own_largest = values[i], own_col = col + i;
@@ -27,6 +34,7 @@ KERNEL(512) cross_entropy(View logits, int vocabulary, const u32* targets, const
     sum = across_block<Sum>(sum * __expf(own_largest - largest));
     if (threadIdx.x == 0) {
         float chosen = target < u32(vocabulary) ? load_one(logits, row, target) : NAN;
+        if (soft_cap) chosen = soft_capped(chosen, soft_cap);
         losses[2 * row] = target == NO_TARGET ? 0 : logf(sum) + (largest - chosen);
         losses[2 * row + 1] = isnan(sum) ? NAN : largest;
     }
@@ -42,12 +50,13 @@ KERNEL(512) cross_entropy(View logits, int vocabulary, const u32* targets, const
     }
     float share = weight / sum;
     FOR_LOGITS {
-        Floats<4> values = load<4>(logits, row, col, count);
+        Floats<4> values = load_logits(logits, row, col, count, soft_cap), capped = values;
         UNROLL for (int i = 0; i < 4; i++) {
             values[i] = share * __expf(values[i] - largest);
             if (u32(col + i) == target) values[i] -= weight;
             if (col + i == largest_col) values[i] += z_slope;
         }
+        if (soft_cap) UNROLL for (int i = 0; i < 4; i++) values[i] *= soft_cap_slope(capped[i] / soft_cap);
         store(gradient, row, col, count, values);
     }
 }

@@ -89,7 +89,7 @@ struct RmsNorm {
     const float* weight;
     int width;
     int group_size;  // The threads that share a row in norm.cu.
-    float epsilon;
+    float epsilon, weight_offset;
 };
 
 // A warp reads one token. It stands in for each warp of the group in turn, so that the bits are those
@@ -147,7 +147,8 @@ norm_project(const __grid_constant__ Projections jobs, int tokens, const __grid_
         FOR_ROWS UNROLL for (int run = 0; run < 2; run++) {
             int col = base + channel_of<TWO_RUNS>(2 * run);
             float4 a = x[r][run], w = weight[run];
-            float by = inverse[r];
+            float by = inverse[r], offset = norm.weight_offset;
+            w = {w.x + offset, w.y + offset, w.z + offset, w.w + offset};
             Words<2> pairs = {pack(TYPE, a.x * by * w.x, a.y * by * w.y), pack(TYPE, a.z * by * w.z, a.w * by * w.w)};
             if (col < norm.width && block.has(r)) store_words(block.at(norm.y, r, col), pairs);
             UNROLL for (int i = 0; i < 2; i++) y[r].word[2 * run + i] = pairs.word[i];
@@ -176,7 +177,7 @@ activation_project(const __grid_constant__ Projections jobs, int tokens, const _
             up[r] = read_if<4>(inside && op.gated, block.at(op.x, r, op.cols + col));
         }
         FOR_ROWS {
-            y[r] = rounded(activate(to_f32(gate[r]), to_f32(up[r]), op.gated));
+            y[r] = rounded(activate(to_f32(gate[r]), to_f32(up[r]), op));
             if (col < op.cols && block.has(r)) store_words(block.at(op.y, r, col), y[r]);
         }
         block.add<ONE_RUN>(y, base);
@@ -197,7 +198,7 @@ activation_backward_project(const __grid_constant__ Projections jobs, int tokens
             dy[r] = read_if<4>(inside, block.at(op.dy, r, col));
         }
         FOR_ROWS {
-            ActivationGradients found(to_f32(gate[r]), to_f32(up[r]), to_f32(dy[r]), op.gated);
+            ActivationGradients found(to_f32(gate[r]), to_f32(up[r]), to_f32(dy[r]), op);
             gate[r] = rounded(found.d_gate), up[r] = rounded(found.d_up);
             if (col >= op.cols || !block.has(r)) continue;
             store_words(block.at(op.dx, r, col), gate[r]);

@@ -9,7 +9,13 @@ struct Norm {
     int width;
     int centered;
     int warp_per_run;  // Otherwise a whole block takes a run.
-    float epsilon;
+    float epsilon, weight_offset;
+
+    INLINE Floats<4> weights(int col, int count) const {
+        Floats<4> values = load<4>(vector_of(weight), 0, col, count);
+        UNROLL for (int i = 0; i < 4; i++) values[i] += weight_offset;
+        return values;
+    }
 };
 
 // The threads that share one run.
@@ -49,8 +55,9 @@ INLINE float inverse_deviation(const Norm& norm, const ThreadGroup& group, float
     return 1 / sqrtf(group.sum(squares) / norm.width + norm.epsilon);
 }
 
-// Writes y and `skip` = skip_scale * y; or, without y, each run's mean and inverse deviation.
-KERNEL(512) norm_forward(Norm norm, View y, View skip, float skip_scale, float2* statistics) {
+// Writes y, with any residual added, and `skip` = skip_scale * y; or, without y, each run's mean and
+// inverse deviation.
+KERNEL(512) norm_forward(Norm norm, View residual, View y, View skip, float skip_scale, float2* statistics) {
     ThreadGroup group(norm);
     if (group.run >= norm.runs) return;
     float mean = mean_of(norm, group), squares = 0;
@@ -63,12 +70,16 @@ KERNEL(512) norm_forward(Norm norm, View y, View skip, float skip_scale, float2*
         if (group.rank == 0) statistics[group.run] = {mean, inverse};
         return;
     }
-    skip.type = F32;
+    skip.type = residual.type = F32;
     FOR_COLUMNS {
-        Floats<4> weight = load<4>(vector_of(norm.weight), 0, col, count), bias = {};
+        Floats<4> weight = norm.weights(col, count), bias = {};
         if (norm.bias) bias = load<4>(vector_of(norm.bias), 0, col, count);
         Floats<4> x = group.read(norm.x, col, count).to_f32();
         UNROLL for (int i = 0; i < 4; i++) x[i] = (x[i] - mean) * inverse * weight[i] + bias[i];
+        if (residual.data) {
+            Floats<4> before = group.read(residual, col, count).to_f32();
+            UNROLL for (int i = 0; i < 4; i++) x[i] += before[i];
+        }
         group.write(y, col, count, x);
         if (!skip.data) continue;
         UNROLL for (int i = 0; i < 4; i++) x[i] *= skip_scale;
@@ -92,7 +103,7 @@ struct Terms {
                  bool carry) {
         Fetched<4> x = group.read(norm.x, col, count), dy = group.read(of.dy, col, count), dx = {{}, F32};
         if (of.skip == THROUGH || (carry && of.skip == AROUND)) dx = group.read(of.dx, col, count);
-        Floats<4> weight = load<4>(vector_of(norm.weight), 0, col, count);
+        Floats<4> weight = norm.weights(col, count);
         centered = x.to_f32(), scaled = dy.to_f32(), carried = dx.to_f32();
         UNROLL for (int i = 0; i < 4; i++) {
             if (of.skip == THROUGH) scaled[i] += of.skip_scale * carried[i], carried[i] = 0;

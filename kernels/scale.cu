@@ -1,4 +1,4 @@
-// Multiplication by DoRA's gains, or by a dropout mask as a pass of its own.
+// Element-wise factors: a constant, DoRA's gains, a dropout mask, a position's scale or a soft cap.
 #include "dropout.cuh"
 
 INLINE float quotient(float value, float length) { return length == 0 ? 0 : value / length; }
@@ -10,19 +10,23 @@ INLINE Floats<4> load_gains(const float* magnitudes, const float* lengths, i64 c
     return gains;
 }
 
-// Gains if there are magnitudes, else the mask's factors, else 1.
+// Whichever is present, or else `constant`.
 struct Factors {
     const float* magnitudes;
     const float* lengths;
     Mask mask;
     float dropped, kept;
+    const u32* positions;
+    u32 interval;
+    float beta, soft_cap, constant;
 };
 
 // y = factor x + bias + addend
 KERNEL(256) scale(View x, Factors by, View bias, View addend, View y, i64 cols) {
     Cell<4> cell(cols);
     if (!cell.count) return;
-    Floats<4> values = load<4>(x, cell.row, cell.col, cell.count), factors = {1, 1, 1, 1};
+    Floats<4> values = load<4>(x, cell.row, cell.col, cell.count);
+    Floats<4> factors = {by.constant, by.constant, by.constant, by.constant};
     Floats<4> sums = load<4>(addend, cell.row, cell.col, addend.data ? cell.count : 0);
     Floats<4> biases = load<4>(bias, 0, cell.col, bias.data ? cell.count : 0);
     if (by.magnitudes) {
@@ -32,6 +36,11 @@ KERNEL(256) scale(View x, Factors by, View bias, View addend, View y, i64 cols) 
         UNROLL for (int i = 0; i < 4; i++) {
             factors[i] = by.mask.keeps(seed, cell.col / 2 + i / 2, i % 2) ? by.kept : by.dropped;
         }
+    } else if (by.positions) {
+        float factor = 1 + by.beta * logf(1 + by.positions[cell.row] / by.interval);
+        UNROLL for (int i = 0; i < 4; i++) factors[i] = factor;
+    } else if (by.soft_cap) {
+        UNROLL for (int i = 0; i < 4; i++) values[i] = soft_capped(values[i], by.soft_cap);
     }
     UNROLL for (int i = 0; i < 4; i++) sums[i] += factors[i] * values[i] + biases[i];
     store(y, cell.row, cell.col, cell.count, sums);

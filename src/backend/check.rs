@@ -81,11 +81,17 @@ fn packed(view: Matrix, shape: (usize, usize), dtype: DType) -> Result<Matrix> {
     shaped(view, shape, dtype)
 }
 
+fn positive(name: &str, value: Option<f32>) -> Result<()> {
+    ensure!(value.is_none_or(|it| it.is_normal() && it > 0.0), "{name} is not a positive number");
+    Ok(())
+}
+
 fn layout_fits(layout: HeadLayout, qkv: Matrix) -> Result<Matrix> {
     let HeadLayout { heads, kv_heads, size, interleaved } = layout;
-    let grouped =
-        heads > 0 && heads.is_multiple_of(kv_heads) && (!interleaved || heads == kv_heads);
-    ensure!(grouped && size.is_multiple_of(2) && size <= 256, "unsupported {layout:?}");
+    let shared = kv_heads == 0 || heads.is_multiple_of(kv_heads);
+    let grouped = heads > 0 && shared && (!interleaved || heads == kv_heads);
+    let sized = size.is_multiple_of(2) && size <= HeadLayout::MOST_CHANNELS;
+    ensure!(grouped && sized, "unsupported {layout:?}");
     float(qkv, (qkv.rows, layout.width()))
 }
 
@@ -117,6 +123,16 @@ impl Accesses {
                 all.reads.extend(nexts.map(|nexts| packed(nexts, (x.rows, 1), U32)).transpose()?);
                 all.writes.push(float(y, (y.rows, x.cols))?);
             }
+            Op::SplitHeads(SplitHeads { fused, halves, size, inverse }) => {
+                let (rows, cols) = halves[0].shape();
+                ensure!(cols.is_multiple_of(size), "{cols} columns are no heads of {size}");
+                float(fused, (rows, 2 * cols))?;
+                halves
+                    .iter()
+                    .try_for_each(|&half| shaped(half, (rows, cols), fused.dtype).map(drop))?;
+                if inverse { &mut all.writes } else { &mut all.reads }.push(fused);
+                if inverse { &mut all.reads } else { &mut all.writes }.extend(halves);
+            }
             Op::Quantize { x, codes, maxima } => {
                 all.reads.push(float(x, (1, x.cols))?);
                 all.writes.push(shaped(codes, (1, x.cols.div_ceil(2)), U8)?);
@@ -138,6 +154,10 @@ impl Accesses {
                 all.norm(norm, x, false)?;
                 all.writes.push(float(y, x.shape())?);
                 all.writes.extend(skip.map(|(skip, _)| shaped(skip, x.shape(), F32)).transpose()?);
+            }
+            Op::AddNorm { norm, x, residual, y } => {
+                all.norm(norm, x, false)?;
+                all.in_place(shaped(residual, x.shape(), F32)?, shaped(y, x.shape(), F32)?);
             }
             Op::NormBackward(NormBackward { norm, x, dy, skip, dx, dx_copy }) => {
                 all.norm(norm, x, true)?;
@@ -166,14 +186,11 @@ impl Accesses {
                 all.writes.extend(dx.map(|dx| shaped(dx, x.shape(), x.dtype)).transpose()?);
             }
             Op::Scale(Scale { x, factor, bias, addend, y }) => {
-                all.reads.push(float(x, x.shape())?);
-                if let Factor::Gains(gains) = factor {
-                    all.gains(gains, x.cols, false)?;
-                } else if let Some((dropout, _)) = factor.mask() {
-                    all.reads.push(packed(dropout.row_keys, (x.rows, 1), U32)?);
-                }
+                all.factor(factor, float(x, x.shape())?)?;
                 all.reads.extend(bias.map(|bias| shaped(bias, (1, x.cols), F32)).transpose()?);
-                all.in_place(float(addend.unwrap_or(y), x.shape())?, float(y, x.shape())?);
+                let addend = addend.map(|addend| float(addend, x.shape())).transpose()?;
+                all.reads.extend([x].into_iter().chain(addend).filter(|&input| input != y));
+                all.writes.push(float(y, x.shape())?);
             }
             Op::ScaleBackward { gains, x, dy } => {
                 all.gains(gains, x.cols, true)?;
@@ -227,7 +244,8 @@ impl Accesses {
                 all.in_place(shaped(x, shape, dy.dtype)?, shaped(dx, shape, dy.dtype)?);
                 all.writes.extend(y.map(|y| shaped(y, dy.shape(), dy.dtype)).transpose()?);
             }
-            Op::CrossEntropy(CrossEntropy { x, head, targets, weights, losses, dx, .. }) => {
+            Op::CrossEntropy(op @ CrossEntropy { x, head, targets, weights, losses, dx, .. }) => {
+                positive("the soft cap", op.soft_cap)?;
                 all.parameter(head, (head.value.rows, x.cols), x.dtype, dx.is_some())?;
                 all.reads.extend([float(x, x.shape())?, packed(targets, (x.rows, 1), U32)?]);
                 all.reads.push(packed(weights, (x.rows, 1), F32)?);
@@ -235,6 +253,7 @@ impl Accesses {
                 all.writes.extend(dx.map(|dx| packed(dx, x.shape(), F32)).transpose()?);
             }
             Op::LogitGradients(op @ LogitGradients { x, head, tokens, .. }) => {
+                positive("the soft cap", op.soft_cap)?;
                 all.reads.extend([
                     float(x, x.shape())?,
                     packed(head, (head.rows, x.cols), x.dtype)?,
@@ -280,6 +299,22 @@ impl Accesses {
         self.reads.push(packed(parameter.value, shape, dtype)?);
         if let Some(gradient) = parameter.gradient.filter(|_| backward) {
             self.writes.push(packed(gradient, shape, F32)?);
+        }
+        Ok(())
+    }
+
+    fn factor(&mut self, factor: Factor, x: Matrix) -> Result<()> {
+        match factor {
+            Factor::One | Factor::Constant(_) => {}
+            Factor::Position { positions, interval, .. } => {
+                ensure!(interval > 0, "an interval of 0 positions");
+                self.reads.push(packed(positions, (x.rows, 1), U32)?);
+            }
+            Factor::SoftCap(cap) => positive("the soft cap", Some(cap))?,
+            Factor::Gains(gains) => self.gains(gains, x.cols, false)?,
+            Factor::Dropout(dropout) | Factor::Remainder(dropout) => {
+                self.reads.push(packed(dropout.row_keys, (x.rows, 1), U32)?);
+            }
         }
         Ok(())
     }
@@ -383,7 +418,17 @@ impl Accesses {
 
     /// Returns the forward pass's outputs.
     fn attention(&mut self, attention: Attention<'_>, cached: usize) -> Result<[Matrix; 2]> {
-        let Attention { qkv, layout, spans, window, slopes, out, log_sums } = attention;
+        let Attention { qkv, layout, spans, window, scale, soft_cap, slopes, out, log_sums } =
+            attention;
+        positive("the scale", Some(scale))?;
+        positive("the soft cap", soft_cap)?;
+        let cappable = slopes.is_none() && layout.size <= Attention::MOST_CAPPED_CHANNELS;
+        ensure!(
+            soft_cap.is_none() || cappable,
+            "a soft cap with ALiBi, or on heads of {}",
+            layout.size
+        );
+        ensure!(layout.kv_heads > 0, "unsupported {layout:?}");
         ensure!(spans.tokens() == qkv.rows && window != Some(0), "the mask does not fit {qkv:?}");
         self.reads.extend([layout_fits(layout, qkv)?, spans.table()]);
         self.reads.extend(slopes.map(|slopes| shaped(slopes, (1, layout.heads), F32)).transpose()?);

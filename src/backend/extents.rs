@@ -12,7 +12,8 @@ pub struct Extents {
     pub longest_sequence: usize,
     pub hidden: usize,
     pub vocabulary: usize,
-    pub heads: HeadLayout,
+    /// Each layout that attention has.
+    pub heads: Vec<HeadLayout>,
     pub delta_rule: Option<DeltaLayout>,
     /// Each kind of [`Linear`](super::op::Linear) in a layer.
     pub linears: Vec<LinearShape>,

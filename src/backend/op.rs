@@ -43,6 +43,7 @@ pub enum Op<'a> {
         table: Matrix,
     },
     SumRows(SumRows),
+    SplitHeads(SplitHeads),
     /// Codes and `F32` absolute maxima of a float vector, by [`nf4::BLOCK`](super::nf4::BLOCK): the
     /// level nearest `x / max`, the lower on a tie; 7 for a block of zeros and as padding.
     Quantize {
@@ -68,6 +69,13 @@ pub enum Op<'a> {
         x: Matrix,
         y: Matrix,
         skip: Option<(Matrix, f32)>,
+    },
+    /// `y = residual + norm(x)`. `residual` and `y` are `F32`, and may be one view.
+    AddNorm {
+        norm: Norm,
+        x: Matrix,
+        residual: Matrix,
+        y: Matrix,
     },
     NormBackward(NormBackward),
     /// `y = linear(x) + residual`. `y` is compute or `F32`; `residual` is `F32` like its `y`, and may
@@ -153,10 +161,11 @@ impl Op<'_> {
             Self::Gather { .. } => "gather",
             Self::ScatterAdd { .. } => "scatter-add",
             Self::SumRows(_) => "sum of rows",
+            Self::SplitHeads(_) => "split of heads",
             Self::Quantize { .. } => "quantize",
             Self::Dequantize { .. } => "dequantize",
             Self::Expand { .. } => "expand",
-            Self::Norm { .. } => "norm",
+            Self::Norm { .. } | Self::AddNorm { .. } => "norm",
             Self::NormBackward(_) => "norm backward",
             Self::Linear { .. } => "linear",
             Self::LinearBackward { .. } => "linear backward",
@@ -208,6 +217,18 @@ impl SumRows {
     }
 }
 
+/// Copies between `fused`, in which the heads of two matrices alternate, and those matrices. All
+/// have one float type.
+#[derive(Clone, Copy, Debug)]
+pub struct SplitHeads {
+    pub fused: Matrix,
+    pub halves: [Matrix; 2],
+    /// Channels in a head.
+    pub size: usize,
+    /// Writes `fused`, which is the backward pass.
+    pub inverse: bool,
+}
+
 /// A tensor, and where its gradient goes if it is trained. Both are contiguous.
 #[derive(Clone, Copy, Debug)]
 pub struct Parameter {
@@ -227,6 +248,15 @@ pub enum NormKind {
     Rms,
     /// `w · (x − mean) / √(variance + ε) + b`
     Layer,
+    /// `(1 + w) · x / √(mean x² + ε) + b`
+    ZeroCenteredRms,
+}
+
+impl NormKind {
+    /// What is added to each weight. Adding −0 changes no bit.
+    pub fn weight_offset(self) -> f32 {
+        if self == Self::ZeroCenteredRms { 1.0 } else { -0.0 }
+    }
 }
 
 /// Normalises each run of `weight.cols` columns: a whole row, or each head of a row.
@@ -273,13 +303,20 @@ pub struct NormBackward {
 pub struct HeadLayout {
     pub heads: usize,
     pub kv_heads: usize,
-    /// Channels in a head: even, and at most 256.
+    /// Channels in a head: even, and at most [`Self::MOST_CHANNELS`].
     pub size: usize,
     /// q, k, v of head 0, then of head 1; otherwise all q, all k, all v.
     pub interleaved: bool,
 }
 
 impl HeadLayout {
+    pub const MOST_CHANNELS: usize = 512;
+
+    /// `1 / √size`, the usual [`Attention::scale`].
+    pub fn default_scale(&self) -> f32 {
+        (self.size as f32).sqrt().recip()
+    }
+
     pub fn width(&self) -> usize {
         (self.heads + 2 * self.kv_heads) * self.size
     }
@@ -312,6 +349,7 @@ pub enum Pairing {
 }
 
 /// Rotates queries and keys in place. Axis `a` rotates channels `a·w..(a+1)·w` of each head.
+/// A layout without key heads rotates queries alone.
 #[derive(Clone, Copy, Debug)]
 pub struct Rotary {
     pub qkv: Matrix,
@@ -394,7 +432,7 @@ impl Spans {
 }
 
 /// Within a span, `i` sees `j` when `j < prefix`, or `j ≤ i` and `i − j < window`. The score is
-/// `q·k / √size + slope · (j − i)`.
+/// `scale · q·k + slope · (j − i)`, or `cap · tanh(scale · q·k / cap)`.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention<'a> {
     /// Compute `[T, layout.width()]`.
@@ -402,6 +440,9 @@ pub struct Attention<'a> {
     pub layout: HeadLayout,
     pub spans: &'a Spans,
     pub window: Option<usize>,
+    pub scale: f32,
+    /// Not with `slopes`, nor on heads of more than [`Self::MOST_CAPPED_CHANNELS`].
+    pub soft_cap: Option<f32>,
     /// `F32 [1, heads]`.
     pub slopes: Option<Matrix>,
     /// Compute `[T, heads · size]`.
@@ -410,7 +451,31 @@ pub struct Attention<'a> {
     pub log_sums: Matrix,
 }
 
-impl Attention<'_> {
+impl<'a> Attention<'a> {
+    pub const MOST_CAPPED_CHANNELS: usize = 256;
+
+    /// Causal, with the default scale.
+    pub fn new(
+        qkv: Matrix,
+        layout: HeadLayout,
+        spans: &'a Spans,
+        out: Matrix,
+        log_sums: Matrix,
+    ) -> Self {
+        let scale = layout.default_scale();
+        Self {
+            qkv,
+            layout,
+            spans,
+            window: None,
+            scale,
+            soft_cap: None,
+            slopes: None,
+            out,
+            log_sums,
+        }
+    }
+
     /// The queries and keys that meet in one causal sequence.
     pub fn pairs(len: usize, window: Option<usize>) -> f64 {
         let seen = window.map_or(len, |window| window.min(len));
@@ -430,13 +495,17 @@ pub enum Activation {
     SwiGlu,
     /// The tanh approximation.
     Gelu,
+    /// `gelu(gate) · up`
+    GeGlu,
+    /// `sigmoid(gate) · up`
+    Glu,
 }
 
 impl Activation {
     /// Input columns for each output column.
     pub fn fan_in(self) -> usize {
         match self {
-            Self::SwiGlu => 2,
+            Self::SwiGlu | Self::GeGlu | Self::Glu => 2,
             Self::Gelu => 1,
         }
     }
@@ -458,6 +527,8 @@ pub struct CrossEntropy {
     /// `F32 [T, 1]`.
     pub weights: Matrix,
     pub z_weight: f32,
+    /// Makes each logit `cap · tanh(logit / cap)` first.
+    pub soft_cap: Option<f32>,
     /// Contiguous `F32 [T, 2]`: the unweighted cross-entropy (0 without a target), the largest logit.
     pub losses: Matrix,
     /// Contiguous `F32 [T, hidden]`.

@@ -25,6 +25,10 @@ pub struct Architecture {
     /// Whether the head's rows have unit length. `Weights::head` holds them that way already.
     pub normalized_head: bool,
     pub z_loss_weight: f32,
+    /// Multiplies each token's embedding.
+    pub embedding_scale: f32,
+    /// Makes each logit `cap · tanh(logit / cap)`.
+    pub logit_soft_cap: Option<f32>,
     /// Whether the head is the embedding matrix.
     pub tied: bool,
     /// The longest sequence that the model was made for.
@@ -203,6 +207,8 @@ impl Architecture {
             two_axes: None,
             normalized_head: false,
             z_loss_weight: 0.0,
+            embedding_scale: 1.0,
+            logit_soft_cap: None,
             tied: false,
             context: 2048,
             modules,

@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::decoder::{Capacity, Decoder, Passes};
+use super::decoder::{Capacity, Decoder, Passes, project_to_logits};
 use super::trainable::unit_row_norm;
 use super::weights::Assembler;
 use super::{Architecture, BaseTensor, Model, Part, Spec, Storage, Trained};
-use crate::backend::op::{Linear, Parameter, Projection, Weight};
+use crate::backend::op::Parameter;
 use crate::backend::{DType, Device, Matrix, Op, Purpose};
 
 /// Where the values come from.
@@ -51,7 +51,8 @@ pub fn logits(
 
     let mut stream = Vec::new();
     for row in ids.iter().map(|&id| id as usize) {
-        stream.extend(source.read(device, embedding, row..row + 1)?.base);
+        let values = source.read(device, embedding, row..row + 1)?.base;
+        stream.extend(values.iter().map(|value| value * architecture.embedding_scale));
     }
     let place = |device: &mut Device, layer| {
         let mut assembler = Assembler::new(architecture, &spec);
@@ -104,10 +105,7 @@ fn project(
         device.run(Op::Norm { norm, x: head, y: unit, skip: None })?;
         head = unit;
     }
-    let weight = Weight::Dense(Parameter::frozen(head));
-    let parts = [Projection { weight, bias: None, adapter: None }];
-    let linear = Linear::bare(x, &parts);
-    device.run(Op::Linear { linear, y: Some(y), residual: None })
+    project_to_logits(device, architecture, x, head, y)
 }
 
 fn stage(device: &mut Device, values: &[f32], cols: usize) -> Result<Matrix> {

@@ -126,18 +126,25 @@ fn attention_needs_spans_and_heads_that_fit_its_rows() {
     let layout = HeadLayout { heads: 4, kv_heads: 2, size: 2, interleaved: false };
     let (qkv, out) = (matrix(device, 5, 16, F16), matrix(device, 5, 8, F16));
     let log_sums = matrix(device, 5, 4, F32);
-    let good = Attention { qkv, layout, spans: &spans, window: None, slopes: None, out, log_sums };
+    let good = Attention::new(qkv, layout, &spans, out, log_sums);
     device.run(Op::Attention { attention: good, cached: 0 }).unwrap();
     assert_refused(device, Op::Attention { attention: good, cached: 1 }, "many spans");
     let with_layout = |layout| Attention { layout, ..good };
     for (attention, reason) in [
         (Attention { qkv: qkv.top(4), ..good }, "mask"),
+        (Attention { scale: 0.0, ..good }, "scale is not a positive"),
+        (Attention { soft_cap: Some(f32::NAN), ..good }, "cap is not a positive"),
+        (Attention { soft_cap: Some(5.0), slopes: Some(log_sums.top(1)), ..good }, "ALiBi"),
+        (
+            Attention { soft_cap: Some(5.0), ..with_layout(HeadLayout { size: 258, ..layout }) },
+            "heads of 258",
+        ),
         (Attention { window: Some(0), ..good }, "mask"),
         (Attention { out: qkv.slice_cols(0..8), ..good }, "overlaps"),
         (with_layout(HeadLayout { kv_heads: 3, ..layout }), "unsupported"),
         (with_layout(HeadLayout { kv_heads: 0, ..layout }), "unsupported"),
         (with_layout(HeadLayout { interleaved: true, ..layout }), "unsupported"),
-        (with_layout(HeadLayout { size: 258, ..layout }), "unsupported"),
+        (with_layout(HeadLayout { size: 514, ..layout }), "unsupported"),
     ] {
         assert_refused(device, Op::Attention { attention, cached: 0 }, reason);
     }

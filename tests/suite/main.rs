@@ -1,6 +1,7 @@
 //! Every integration test, in one binary so that the library is linked once.
 
 mod arguments;
+mod attention;
 mod candle;
 mod cases;
 mod chat;

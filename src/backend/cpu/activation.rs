@@ -1,4 +1,4 @@
-//! The MLP's non-linearities.
+//! Activations and gates.
 
 use anyhow::Result;
 
@@ -31,14 +31,11 @@ pub fn forward(
             for cols in runs(y.cols(), RUN) {
                 let (gate, up) = (&mut gate[..cols.len()], &mut up[..cols.len()]);
                 simd.read(x.block(row..row + 1, cols.clone()), gate);
-                match kind {
-                    Activation::SwiGlu => {
-                        let up_cols = y.cols() + cols.start..y.cols() + cols.end;
-                        simd.read(x.block(row..row + 1, up_cols), up);
-                        swiglu(simd, gate, up);
-                    }
-                    Activation::Gelu => gelu(simd, gate),
+                if kind.fan_in() == 2 {
+                    let up_cols = y.cols() + cols.start..y.cols() + cols.end;
+                    simd.read(x.block(row..row + 1, up_cols), up);
                 }
+                activate(simd, kind, gate, up);
                 simd.write(gate, y.block(row..row + 1, cols));
             }
         }
@@ -62,14 +59,14 @@ pub fn backward(
                 let [gate, up, gradient] = buffers.each_mut().map(|all| &mut all[..cols.len()]);
                 simd.read(x.block(row..row + 1, cols.clone()), gate);
                 simd.read(dy.block(row..row + 1, cols.clone()), gradient);
-                match kind {
-                    Activation::SwiGlu => {
-                        let up_cols = dy.cols() + cols.start..dy.cols() + cols.end;
-                        simd.read(x.block(row..row + 1, up_cols.clone()), up);
-                        swiglu_gradients(simd, gate, up, gradient);
-                        simd.write(up, dx.block(row..row + 1, up_cols));
-                    }
-                    Activation::Gelu => gelu_gradient(simd, gate, gradient),
+                let up_cols =
+                    (kind.fan_in() == 2).then(|| dy.cols() + cols.start..dy.cols() + cols.end);
+                if let Some(up_cols) = up_cols.clone() {
+                    simd.read(x.block(row..row + 1, up_cols), up);
+                }
+                differentiate(simd, kind, gate, up, gradient);
+                if let Some(up_cols) = up_cols {
+                    simd.write(up, dx.block(row..row + 1, up_cols));
                 }
                 if let Some(y) = y {
                     simd.write(gradient, y.block(row..row + 1, cols.clone()));
@@ -80,31 +77,68 @@ pub fn backward(
     })
 }
 
-vectorized! {
-    fn swiglu(gate: &mut [f32], up: &[f32]) {
-        gate.iter_mut().zip(up).for_each(|(gate, up)| *gate = *gate * sigmoid::<FUSED>(*gate) * up);
-    }
+/// Each of these three gives a function's value and slope.
+#[inline(always)]
+fn silu<const FUSED: bool>(x: f32) -> (f32, f32) {
+    let logistic = sigmoid::<FUSED>(x);
+    let value = x * logistic;
+    (value, logistic + value * (1.0 - logistic))
+}
 
-    /// Replaces both inputs by their gradients, and `dy` by the output.
-    fn swiglu_gradients(gate: &mut [f32], up: &mut [f32], dy: &mut [f32]) {
-        for ((gate, up), dy) in gate.iter_mut().zip(up).zip(dy) {
-            let logistic = sigmoid::<FUSED>(*gate);
-            let silu = *gate * logistic;
-            (*gate, *up, *dy) = (*dy * *up * (logistic + silu * (1.0 - logistic)), *dy * silu, silu * *up);
+#[inline(always)]
+fn gelu<const FUSED: bool>(x: f32) -> (f32, f32) {
+    let square = x * x;
+    let logistic = sigmoid::<FUSED>(x * (LINEAR + CUBIC * square));
+    let value = x * logistic;
+    (value, logistic + value * (1.0 - logistic) * (LINEAR + 3.0 * CUBIC * square))
+}
+
+#[inline(always)]
+fn logistic<const FUSED: bool>(x: f32) -> (f32, f32) {
+    let value = sigmoid::<FUSED>(x);
+    (value, value * (1.0 - value))
+}
+
+#[inline(always)]
+fn gated(gate: &mut [f32], up: &[f32], function: impl Fn(f32) -> (f32, f32)) {
+    for (gate, up) in gate.iter_mut().zip(up) {
+        *gate = function(*gate).0 * up;
+    }
+}
+
+#[inline(always)]
+fn gated_gradients([gate, up, dy]: [&mut [f32]; 3], function: impl Fn(f32) -> (f32, f32)) {
+    for ((gate, up), dy) in gate.iter_mut().zip(up).zip(dy) {
+        let (value, slope) = function(*gate);
+        (*gate, *up, *dy) = (*dy * *up * slope, *dy * value, value * *up);
+    }
+}
+
+vectorized! {
+    /// Replaces `x` by the output. Only a gated kind reads `up`.
+    fn activate(kind: Activation, x: &mut [f32], up: &[f32]) {
+        match kind {
+            Activation::SwiGlu => gated(x, up, silu::<FUSED>),
+            Activation::GeGlu => gated(x, up, gelu::<FUSED>),
+            Activation::Glu => gated(x, up, logistic::<FUSED>),
+            Activation::Gelu => {
+                x.iter_mut().for_each(|x| *x *= sigmoid::<FUSED>(*x * (LINEAR + CUBIC * *x * *x)));
+            }
         }
     }
 
-    fn gelu(x: &mut [f32]) {
-        x.iter_mut().for_each(|x| *x *= sigmoid::<FUSED>(*x * (LINEAR + CUBIC * *x * *x)));
-    }
-
-    /// Replaces the input by its gradient, and `dy` by the output.
-    fn gelu_gradient(x: &mut [f32], dy: &mut [f32]) {
-        for (x, dy) in x.iter_mut().zip(dy) {
-            let square = *x * *x;
-            let logistic = sigmoid::<FUSED>(*x * (LINEAR + CUBIC * square));
-            let slope = logistic + *x * logistic * (1.0 - logistic) * (LINEAR + 3.0 * CUBIC * square);
-            (*x, *dy) = (*dy * slope, *x * logistic);
+    /// Replaces the inputs by their gradients, and `dy` by the output.
+    fn differentiate(kind: Activation, x: &mut [f32], up: &mut [f32], dy: &mut [f32]) {
+        match kind {
+            Activation::SwiGlu => gated_gradients([x, up, dy], silu::<FUSED>),
+            Activation::GeGlu => gated_gradients([x, up, dy], gelu::<FUSED>),
+            Activation::Glu => gated_gradients([x, up, dy], logistic::<FUSED>),
+            Activation::Gelu => {
+                for (x, dy) in x.iter_mut().zip(dy) {
+                    let (value, slope) = gelu::<FUSED>(*x);
+                    (*x, *dy) = (*dy * slope, value);
+                }
+            }
         }
     }
 }

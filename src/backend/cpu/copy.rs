@@ -3,9 +3,9 @@
 use anyhow::{Result, bail};
 
 use super::team::TASK_ELEMENTS;
-use super::view::{Arena, View};
+use super::view::{Arena, View, runs};
 use super::{CpuEngine, Memory};
-use crate::backend::op::SumRows;
+use crate::backend::op::{SplitHeads, SumRows};
 use crate::backend::{DType, Matrix};
 
 /// The columns that one task scatters. Tasks take columns because rows may repeat.
@@ -35,6 +35,20 @@ pub fn convert(engine: &mut CpuEngine, x: View<'_>, y: View<'_>) -> Result<()> {
             simd.convert(x.slice_rows(rows.clone()), y.slice_rows(rows));
         }),
     }
+}
+
+pub fn split_heads(engine: &mut CpuEngine, memory: &Memory, op: SplitHeads) -> Result<()> {
+    let simd = engine.simd;
+    let fused = memory.view(op.fused);
+    let halves = op.halves.map(|half| memory.view(half));
+    engine.workers.rows(fused.shape(), 0, &|_, rows| {
+        for (head, cols) in runs(fused.cols(), op.size).enumerate() {
+            let first = head / 2 * op.size;
+            let own = halves[head % 2].block(rows.clone(), first..first + op.size);
+            let fused = fused.block(rows.clone(), cols);
+            if op.inverse { simd.convert(own, fused) } else { simd.convert(fused, own) }
+        }
+    })
 }
 
 pub fn gather(

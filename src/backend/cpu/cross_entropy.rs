@@ -13,7 +13,7 @@ use super::copy::indices;
 use super::gradient::{self, WeightGradient};
 use super::pack::{PANEL, Packable::Dense};
 use super::product::{self, Product, Term};
-use super::simd::math::{dot, exp, largest, sum};
+use super::simd::math::{dot, exp, largest, multiply_each, soft_cap, soft_cap_slope, sum};
 use super::simd::{Simd, vectorized};
 use super::view::{Arena, View, runs};
 use super::{CpuEngine, CpuScratch, Memory, Needs};
@@ -76,6 +76,7 @@ struct LossRows<'a> {
     targets: &'a [u32],
     weights: &'a [f32],
     z_weight: f32,
+    soft_cap: Option<f32>,
     logits: View<'a>,
     powers: View<'a>,
     softmaxes: View<'a>,
@@ -106,6 +107,7 @@ pub fn run(
             targets: &targets[range.clone()],
             weights: own(op.weights).elements(),
             z_weight: op.z_weight,
+            soft_cap: op.soft_cap,
             logits: arena.matrix(range.len(), CHUNK, F32),
             powers: arena.matrix(range.len(), CHUNK, dtype),
             softmaxes: arena.matrix(range.len(), Softmax::WORDS, F32),
@@ -165,7 +167,8 @@ impl LossRows<'_> {
         Ok(())
     }
 
-    /// Lets `change` rewrite each row of a chunk's logits, and leaves the result in `powers`.
+    /// Lets `change` rewrite each row of a chunk's logits, and leaves the result in `powers`. Under
+    /// a soft cap it sees the capped logits, and its result is multiplied by their slopes.
     fn each_row_of_logits(
         &self,
         engine: &mut CpuEngine,
@@ -176,8 +179,14 @@ impl LossRows<'_> {
         let term = Term::transposed(Dense(self.x), Dense(self.head.slice_rows(chunk.clone())));
         engine.multiply(powers.dtype(), &[Product::new(vec![term], logits)])?;
         engine.workers.rows(logits.shape(), 0, &|_, rows| {
+            let mut capping = self.soft_cap.map(|cap| (cap, [0.0; CHUNK]));
             for row in rows {
-                logits.update(row, |logits| change(row, logits));
+                logits.update(row, |logits| {
+                    let Some((cap, slopes)) = &mut capping else { return change(row, logits) };
+                    soft_cap(self.simd, *cap, logits, slopes);
+                    change(row, logits);
+                    multiply_each(self.simd, logits, slopes);
+                });
                 self.simd.convert(logits.row(row), powers.row(row));
             }
         })
@@ -226,14 +235,20 @@ impl LossRows<'_> {
         let Some(dx) = dx.map(|dx| dx.row(row)) else { return };
         let (factor, terms) = self.logit_gradients(row);
         self.simd.scale(dx, factor);
-        for (token, gradient) in terms {
+        for ((token, gradient), logit) in
+            terms.into_iter().zip([softmax.target_logit, softmax.largest])
+        {
             if token < self.head.rows() && gradient != 0.0 {
                 self.simd.convert(self.head.row(token), spare);
-                self.simd.scale(spare, gradient);
+                self.simd.scale(spare, gradient * slope_at(self.soft_cap, logit));
                 self.simd.add(spare, dx);
             }
         }
     }
+}
+
+fn slope_at(soft_cap: Option<f32>, logit: f32) -> f32 {
+    soft_cap.map_or(1.0, |cap| soft_cap_slope(cap, logit))
 }
 
 pub fn logit_gradients(engine: &mut CpuEngine, memory: &Memory, op: LogitGradients) -> Result<()> {
@@ -251,7 +266,8 @@ pub fn logit_gradients(engine: &mut CpuEngine, memory: &Memory, op: LogitGradien
                 simd.read(head.block(token..token + 1, cols), weights);
                 dot(inputs, weights)
             };
-            runs(x.cols(), RUN).map(part).sum()
+            let raw: f32 = runs(x.cols(), RUN).map(part).sum();
+            op.soft_cap.map_or(raw, |cap| cap * (raw / cap).tanh())
         };
         for row in rows {
             let target = targets.values::<u32>(row)[0];
@@ -262,8 +278,10 @@ pub fn logit_gradients(engine: &mut CpuEngine, memory: &Memory, op: LogitGradien
             let loss = losses.values::<f32>(row)[0];
             let own = logit(row, target as usize);
             for (col, &token) in tokens.iter().enumerate() {
-                let probability = (logit(row, token as usize) - own - loss).exp();
-                let slope = probability - f32::from(token == target);
+                let logit = logit(row, token as usize);
+                let probability = (logit - own - loss).exp();
+                let slope =
+                    (probability - f32::from(token == target)) * slope_at(op.soft_cap, logit);
                 let gradient = weights.values::<f32>(row)[0] * slope;
                 simd.write(&mut [gradient], d_logits.block(row..row + 1, col..col + 1));
             }

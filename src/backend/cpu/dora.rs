@@ -1,10 +1,10 @@
-//! DoRA's gains, masks and row lengths.
+//! Element-wise factors, and DoRA's row lengths.
 
 use std::ops::Range;
 
 use anyhow::Result;
 
-use super::simd::math::dot;
+use super::simd::math::{dot, soft_cap};
 use super::simd::{DropoutMask, vectorized};
 use super::view::{View, runs};
 use super::{CpuEngine, Memory};
@@ -39,11 +39,20 @@ pub fn scale(engine: &mut CpuEngine, memory: &Memory, op: Scale) -> Result<()> {
             let [values, sums, factors] = buffers.each_mut().map(|all| &mut all[..cols.len()]);
             match op.factor {
                 Factor::Gains(gains) => read_gains(memory, gains, cols.clone(), factors),
+                Factor::Constant(factor) => factors.fill(factor),
                 _ => factors.fill(masked.map_or(1.0, |(_, [dropped, _])| dropped)),
             }
             for row in rows.clone() {
                 let own = |view| View::block(view, row..row + 1, cols.clone());
                 simd.read(own(x), values);
+                match op.factor {
+                    Factor::Position { positions, beta, interval } => {
+                        let intervals = memory.view(positions).values::<u32>(row)[0] / interval;
+                        factors.fill(1.0 + beta * (intervals as f32).ln_1p());
+                    }
+                    Factor::SoftCap(cap) => soft_cap(simd, cap, values, &mut []),
+                    _ => {}
+                }
                 match addend {
                     Some(addend) => simd.read(own(addend), sums),
                     None => sums.fill(0.0),

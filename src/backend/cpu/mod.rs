@@ -73,15 +73,15 @@ struct Needs {
 
 impl Needs {
     fn of(extents: &Extents, threads: usize, dtype: DType) -> Self {
-        let Extents { tokens, hidden, heads, .. } = *extents;
-        let others = [
-            attention::needs(dtype, threads, extents.longest_sequence, heads.size),
-            cross_entropy::needs(dtype, tokens, hidden),
-            norm::needs(hidden.max(heads.width())),
-        ];
+        let Extents { tokens, hidden, longest_sequence, .. } = *extents;
+        let attentions = extents.heads.iter().map(|heads| {
+            attention::needs(dtype, threads, longest_sequence, heads.size)
+                .max(norm::needs(heads.width()))
+        });
+        let others = [cross_entropy::needs(dtype, tokens, hidden), norm::needs(hidden)];
         let linears = extents.linears.iter().map(|shape| linear::needs(dtype, tokens, shape));
-        let delta = extents.delta_rule.map(|layout| delta::needs(layout, extents.longest_sequence));
-        linears.chain(others).chain(delta).fold(Self::default(), Self::max)
+        let delta = extents.delta_rule.map(|layout| delta::needs(layout, longest_sequence));
+        linears.chain(attentions).chain(others).chain(delta).fold(Self::default(), Self::max)
     }
 
     /// Enough on every instruction set, so that a forecast does not depend on the processor.
@@ -193,12 +193,18 @@ impl Backend for Cpu {
                 copy::scatter_add(engine, memory, [x, rows, table])
             }
             Op::SumRows(op) => copy::sum_rows(engine, memory, op),
+            Op::SplitHeads(op) => copy::split_heads(engine, memory, op),
             Op::Quantize { x, codes, maxima } => {
                 quantize::quantize(engine, memory, [x, codes, maxima])
             }
             Op::Dequantize { weight, y } => quantize::dequantize(engine, memory, weight, y),
             Op::Expand { parts, y } => linear::expand(engine, memory, parts, y),
-            Op::Norm { norm, x, y, skip } => norm::forward(engine, memory, norm, (x, y), skip),
+            Op::Norm { norm, x, y, skip } => {
+                norm::forward(engine, memory, norm, (x, y), skip, None)
+            }
+            Op::AddNorm { norm, x, residual, y } => {
+                norm::forward(engine, memory, norm, (x, y), None, Some(residual))
+            }
             Op::NormBackward(op) => norm::backward(engine, memory, shared, op),
             Op::Linear { linear, y, residual } => {
                 linear::forward(engine, memory, linear, y, residual)

@@ -23,6 +23,7 @@ struct NormSettings<'a> {
     centered: bool,
     epsilon: f32,
     weight: &'a [f32],
+    weight_offset: f32,
     bias: Option<&'a [f32]>,
 }
 
@@ -32,6 +33,7 @@ impl<'a> NormSettings<'a> {
             centered: norm.kind == NormKind::Layer,
             epsilon: norm.epsilon,
             weight: memory.view(norm.weight.value).elements(),
+            weight_offset: norm.kind.weight_offset(),
             bias: norm.bias.map(|bias| memory.view(bias.value).elements()),
         }
     }
@@ -53,6 +55,7 @@ pub fn forward(
     norm: Norm,
     (x, y): (Matrix, Matrix),
     skip: Option<(Matrix, f32)>,
+    residual: Option<Matrix>,
 ) -> Result<()> {
     let simd = engine.simd;
     let settings = NormSettings::new(memory, norm);
@@ -64,6 +67,9 @@ pub fn forward(
             simd.read(x.row(row), values);
             x.slice_rows(run(x.rows(), 1, row + 2)).prefetch();
             normalize(simd, &settings, values);
+            if let Some(residual) = residual {
+                simd.add(memory.view(residual).row(row), View::vector(values));
+            }
             simd.write(values, y.row(row));
             if let Some((skip, alpha)) = skip {
                 simd.scale(View::vector(values), alpha);
@@ -126,7 +132,9 @@ vectorized! {
     fn normalize(settings: &NormSettings<'_>, row: &mut [f32]) {
         for x in row.chunks_exact_mut(settings.weight.len()) {
             let factor = settings.center(x);
-            x.iter_mut().zip(settings.weight).for_each(|(x, weight)| *x = *x * factor * weight);
+            for (x, weight) in x.iter_mut().zip(settings.weight) {
+                *x = *x * factor * (weight + settings.weight_offset);
+            }
             if let Some(bias) = settings.bias {
                 x.iter_mut().zip(bias).for_each(|(x, bias)| *x += bias);
             }
@@ -153,7 +161,9 @@ vectorized! {
                     sums.iter_mut().zip(&*dy).for_each(|(sum, dy)| *sum += dy);
                 });
             }
-            dy.iter_mut().zip(settings.weight).for_each(|(dy, weight)| *dy *= weight);
+            for (dy, weight) in dy.iter_mut().zip(settings.weight) {
+                *dy *= weight + settings.weight_offset;
+            }
             let mean = if settings.centered { sum(dy) / width as f32 } else { 0.0 };
             let along = dot(dy, x) * factor / width as f32;
             for (dy, x) in dy.iter_mut().zip(&*x) {

@@ -89,13 +89,17 @@ impl Bare {
         self.run(Op::Expand { parts: &parts, y })
     }
 
-    fn attention(&mut self, &Extents { tokens, dtype, heads: layout, .. }: &Extents) -> Result<()> {
+    fn attention(
+        &mut self,
+        &Extents { tokens, dtype, .. }: &Extents,
+        layout: HeadLayout,
+    ) -> Result<()> {
         let spans = one_span(tokens)?;
         let [qkv, d_qkv] = [(); 2].map(|()| self.zeros(tokens, layout.width(), dtype));
         let [out, d_out] = [(); 2].map(|()| self.zeros(tokens, layout.heads * layout.size, dtype));
         let log_sums = self.zeros(tokens, layout.heads, F32);
         let attention =
-            Attention { qkv, layout, spans: &spans, window: Some(8), slopes: None, out, log_sums };
+            Attention { window: Some(8), ..Attention::new(qkv, layout, &spans, out, log_sums) };
         self.run(Op::Attention { attention, cached: 0 })?;
         self.run(Op::AttentionBackward { attention, d_out, d_qkv })
     }
@@ -121,6 +125,7 @@ impl Bare {
             targets: self.zeros(tokens, 1, U32),
             weights: self.zeros(tokens, 1, F32),
             z_weight: 0.0,
+            soft_cap: None,
             losses: self.zeros(tokens, 2, F32),
             dx: Some(dx),
         };
@@ -136,7 +141,7 @@ impl Bare {
 fn nothing_within_the_extents_outgrows_what_is_reserved() -> Result<()> {
     let shapes = [
         (3, 2400, 8, vec![(2400, 5), (70, 130), (1, 1)]),
-        (5, 70, 256, vec![(2500, 300)]),
+        (5, 70, 512, vec![(2500, 300)]),
         (2600, 8, 10, vec![(8, 1), (9, 33)]),
         (1000, 8, 2, vec![(8, 700)]),
     ];
@@ -148,7 +153,9 @@ fn nothing_within_the_extents_outgrows_what_is_reserved() -> Result<()> {
                 longest_sequence: tokens,
                 hidden,
                 vocabulary: 1100,
-                heads: HeadLayout { heads: 2, kv_heads: 1, size, interleaved: false },
+                heads: [2, size]
+                    .map(|size| HeadLayout { heads: 2, kv_heads: 1, size, interleaved: false })
+                    .into(),
                 delta_rule: Some(DeltaLayout {
                     key_heads: 1,
                     value_heads: 2,
@@ -172,7 +179,7 @@ fn nothing_within_the_extents_outgrows_what_is_reserved() -> Result<()> {
                 scratch_bytes(&extents, 3)
             );
             bare.linear(&extents, &extents.linears[0])?;
-            bare.attention(&extents)?;
+            bare.attention(&extents, extents.heads[1])?;
             extents.delta_rule.into_iter().try_for_each(|it| bare.delta_rule(tokens, dtype, it))?;
             bare.head(&extents)?;
             assert_eq!(bare.cpu.scratches().map(|scratch| scratch.words), reserved, "{extents:?}");
@@ -192,7 +199,16 @@ fn an_index_beyond_its_table_is_an_error() -> Result<()> {
     let head = Parameter::frozen(table);
     let weights = bare.zeros(1, 1, F32);
     let losses = bare.zeros(1, 2, F32);
-    let loss = CrossEntropy { x, head, targets: rows, weights, z_weight: 0.0, losses, dx: None };
+    let loss = CrossEntropy {
+        x,
+        head,
+        targets: rows,
+        weights,
+        z_weight: 0.0,
+        soft_cap: None,
+        losses,
+        dx: None,
+    };
     for op in [
         Op::Gather { table, rows, y: x },
         Op::ScatterAdd { x, rows, table },

@@ -1,4 +1,4 @@
-//! What DoRA needs besides [`Op::Linear`](super::Op::Linear).
+//! Element-wise factors, and what else DoRA needs besides [`Op::Linear`](super::Op::Linear).
 
 use super::Parameter;
 use crate::backend::{Dropout, Matrix};
@@ -21,6 +21,16 @@ impl Gains {
 #[derive(Clone, Copy, Debug)]
 pub enum Factor {
     One,
+    Constant(f32),
+    /// `1 + beta · ln(1 + ⌊position / interval⌋)` for each row.
+    Position {
+        /// Contiguous `U32 [T, 1]`.
+        positions: Matrix,
+        beta: f32,
+        interval: u32,
+    },
+    /// `cap · tanh(x / cap)`
+    SoftCap(f32),
     Gains(Gains),
     /// `dropout(x)`
     Dropout(Dropout),
@@ -34,7 +44,7 @@ impl Factor {
         match self {
             Self::Dropout(dropout) => Some((dropout, [0.0, dropout.gain()])),
             Self::Remainder(dropout) => Some((dropout, [1.0, 1.0 - dropout.gain()])),
-            Self::One | Self::Gains(_) => None,
+            _ => None,
         }
     }
 }
@@ -42,6 +52,7 @@ impl Factor {
 /// `y = factor · x + bias + addend`, between any float types.
 #[derive(Clone, Copy, Debug)]
 pub struct Scale {
+    /// May be `y`.
     pub x: Matrix,
     pub factor: Factor,
     /// An `F32` vector.
@@ -49,6 +60,12 @@ pub struct Scale {
     /// May be `y`.
     pub addend: Option<Matrix>,
     pub y: Matrix,
+}
+
+impl Scale {
+    pub fn in_place(x: Matrix, factor: Factor) -> Self {
+        Self { x, factor, bias: None, addend: None, y: x }
+    }
 }
 
 /// The L2 length of each row of `x`, which is of any float type.

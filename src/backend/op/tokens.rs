@@ -9,12 +9,13 @@ use crate::backend::Matrix;
 /// difference of their logits. So the other logits are not needed again.
 #[derive(Clone, Copy, Debug)]
 pub struct LogitGradients {
-    /// These five are as the cross-entropy took or left them.
+    /// These six are as the cross-entropy took or left them.
     pub x: Matrix,
     pub head: Matrix,
     pub targets: Matrix,
     pub weights: Matrix,
     pub losses: Matrix,
+    pub soft_cap: Option<f32>,
     /// `U32 [K, 1]`.
     pub tokens: Matrix,
     /// Compute `[T, K]`.

@@ -10,14 +10,25 @@ use crate::backend::Matrix;
 use crate::backend::op::Activation;
 
 fn formula(kind: Activation, x: &Tensor) -> Result<Tensor> {
+    let halves = || x.chunk(2, 1);
     Ok(match kind {
         Activation::SwiGlu => candle_nn::ops::swiglu(x)?,
-        // The gradient of candle's own GELU has constants of only six digits.
-        Activation::Gelu => {
-            let inner = ((x + (x.sqr()? * x)? * 0.044715)? * FRAC_2_PI.sqrt())?;
-            ((x * 0.5)? * (inner.tanh()? + 1.0)?)?
-        }
+        Activation::Gelu => gelu(x)?,
+        Activation::GeGlu => (gelu(&halves()?[0])? * &halves()?[1])?,
+        Activation::Glu => (candle_nn::ops::sigmoid(&halves()?[0])? * &halves()?[1])?,
     })
+}
+
+/// The gradient of candle's own GELU has constants of only six digits.
+fn gelu(x: &Tensor) -> Result<Tensor> {
+    let inner = ((x + (x.sqr()? * x)? * 0.044715)? * FRAC_2_PI.sqrt())?;
+    Ok(((x * 0.5)? * (inner.tanh()? + 1.0)?)?)
+}
+
+/// `cap · tanh(x / cap)`, or `x` without a cap.
+pub fn soft_capped(x: &Tensor, cap: Option<f32>) -> Result<Tensor> {
+    let Some(cap) = cap.map(f64::from) else { return Ok(x.clone()) };
+    Ok(((x / cap)?.tanh()? * cap)?)
 }
 
 pub fn forward(memory: &mut Memory, kind: Activation, x: Matrix, y: Matrix) -> Result<()> {

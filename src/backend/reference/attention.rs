@@ -6,7 +6,7 @@ use anyhow::Result;
 use candle_core::{Device::Cpu, Tensor, WithDType};
 use candle_nn::ops::softmax;
 
-use super::{memory::Memory, tape::Tape};
+use super::{activation::soft_capped, memory::Memory, tape::Tape};
 use crate::backend::Matrix;
 use crate::backend::op::{Attention, Span};
 
@@ -18,7 +18,7 @@ fn formula(
     span: Span,
     cached: usize,
 ) -> Result<Tensor> {
-    let Attention { layout, window, slopes, .. } = attention;
+    let Attention { layout, window, scale, soft_cap, slopes, .. } = attention;
     let queries = cached..span.len as usize;
     let prefix = span.prefix as usize;
     let sees = |i, j| j < prefix || j <= i && window.is_none_or(|window| i - j < window);
@@ -31,7 +31,7 @@ fn formula(
         let q = channels(layout.query_col(head))?.narrow(0, cached, queries.len())?;
         let k = channels(layout.key_col(layout.kv_head(head)))?;
         let v = channels(layout.value_col(layout.kv_head(head)))?;
-        let products = (q.matmul(&k.t()?)? / (layout.size as f64).sqrt())?;
+        let products = soft_capped(&(q.matmul(&k.t()?)? * f64::from(scale))?, soft_cap)?;
         let scores = (products + &distances * f64::from(slopes[head]))?;
         Ok(softmax(&visible.where_cond(&scores, &hidden)?, 1)?.matmul(&v)?)
     };

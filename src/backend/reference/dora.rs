@@ -3,7 +3,7 @@
 use anyhow::Result;
 use candle_core::Tensor;
 
-use super::{linear::drop_out, memory::Memory, tape::Tape};
+use super::{activation::soft_capped, linear::drop_out, memory::Memory, tape::Tape};
 use crate::backend::Matrix;
 use crate::backend::op::{Factor, Gains, Growth, RowLengths, Scale};
 
@@ -11,6 +11,14 @@ fn scaled(memory: &Memory, tape: &mut Tape, factor: Factor) -> Result<Tensor> {
     let x = tape.x.clone();
     Ok(match factor {
         Factor::One => x,
+        Factor::Constant(factor) => (x * f64::from(factor))?,
+        Factor::Position { positions, beta, interval } => {
+            let factor = |position| 1.0 + beta * (1.0 + (position / interval) as f32).ln();
+            let factors =
+                Tensor::from_iter(memory.integers(positions).into_iter().map(factor), x.device());
+            x.broadcast_mul(&factors?.unsqueeze(1)?)?
+        }
+        Factor::SoftCap(cap) => soft_capped(&x, Some(cap))?,
         Factor::Gains(Gains { magnitudes, lengths }) => {
             let lengths = memory.load(lengths)?;
             let inverses = lengths.eq(0.0)?.where_cond(&lengths, &lengths.recip()?)?;

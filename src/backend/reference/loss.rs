@@ -3,7 +3,7 @@
 use anyhow::Result;
 use candle_core::{Device::Cpu, Tensor};
 
-use super::{memory::Memory, tape::Tape};
+use super::{activation::soft_capped, memory::Memory, tape::Tape};
 use crate::backend::Matrix;
 use crate::backend::op::{CrossEntropy, NO_TARGET};
 
@@ -19,7 +19,7 @@ pub fn row_losses(memory: &Memory, logits: &Tensor, targets: Matrix) -> Result<T
 pub fn cross_entropy(memory: &mut Memory, op: CrossEntropy) -> Result<()> {
     let mut tape = Tape::new(memory, op.x)?;
     let head = tape.parameter(memory, op.head)?;
-    let logits = tape.x.matmul(&head.t()?)?;
+    let logits = soft_capped(&tape.x.matmul(&head.t()?)?, op.soft_cap)?;
     let largest = logits.gather(&logits.argmax_keepdim(1)?, 1)?;
     let entropy = row_losses(memory, &logits, op.targets)?;
     memory.store(op.losses, &Tensor::cat(&[&entropy, &largest], 1)?)?;

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use candle_core::{Device::Cpu, Tensor};
 
-use crate::backend::op::SumRows;
+use crate::backend::op::{SplitHeads, SumRows};
 use crate::backend::{BufferId, Matrix};
 
 #[derive(Default)]
@@ -76,6 +76,20 @@ impl Memory {
         };
         let sums: Result<Vec<_>, _> = self.integers(op.firsts).into_iter().map(sum).collect();
         Ok(Tensor::stack(&sums?, 0)?)
+    }
+
+    pub fn split_heads(&mut self, op: SplitHeads) -> Result<()> {
+        let SplitHeads { fused, halves, size, inverse } = op;
+        if inverse {
+            let [first, second] =
+                halves.map(|half| anyhow::Ok(self.load(half)?.reshape(((), size))?));
+            return self.store(fused, &Tensor::cat(&[first?, second?], 1)?);
+        }
+        let pairs = self.load(fused)?.reshape(((), 2 * size))?;
+        halves
+            .into_iter()
+            .zip(pairs.chunk(2, 1)?)
+            .try_for_each(|(half, heads)| self.store(half, &heads))
     }
 
     /// Rounds to the view's type.

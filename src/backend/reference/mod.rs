@@ -75,11 +75,13 @@ impl Backend for Reference {
                 memory.store(table, &memory.load(table)?.index_add(&rows, &memory.load(x)?, 0)?)
             }
             Op::SumRows(op) => memory.store(op.y, &memory.sum_rows(op)?),
+            Op::SplitHeads(op) => memory.split_heads(op),
             Op::Quantize { x, codes, maxima } => quantize::quantize(memory, x, codes, maxima),
             Op::Dequantize { weight, y } => memory.store(y, &quantize::dequantize(memory, weight)?),
             // The weights themselves are the reference.
             Op::Expand { .. } => Ok(()),
             Op::Norm { norm, x, y, skip } => norm::forward(memory, norm, x, y, skip),
+            Op::AddNorm { norm, x, residual, y } => norm::add(memory, norm, x, residual, y),
             Op::NormBackward(op) => norm::backward(memory, op),
             Op::Linear { linear, y, residual } => linear::forward(memory, linear, y, residual),
             Op::LinearBackward { linear, dy, dx } => linear::backward(memory, linear, dy, dx),

@@ -13,6 +13,7 @@ fn formula(memory: &Memory, tape: &mut Tape, norm: Norm) -> Result<Tensor> {
     let weight = tape.parameter(memory, norm.weight)?;
     let mut y = match norm.kind {
         NormKind::Rms => rms_norm_slow(&runs, &weight, norm.epsilon)?,
+        NormKind::ZeroCenteredRms => rms_norm_slow(&runs, &(weight + 1.0)?, norm.epsilon)?,
         NormKind::Layer => layer_norm_slow(&runs, &weight, &weight.zeros_like()?, norm.epsilon)?,
     };
     if let Some(bias) = norm.bias {
@@ -31,6 +32,11 @@ pub fn forward(
     let normed = formula(memory, &mut Tape::new(memory, x)?, norm)?;
     memory.store(y, &normed)?;
     skip.map_or(Ok(()), |(skip, alpha)| memory.store(skip, &(normed * f64::from(alpha))?))
+}
+
+pub fn add(memory: &mut Memory, norm: Norm, x: Matrix, residual: Matrix, y: Matrix) -> Result<()> {
+    let normed = formula(memory, &mut Tape::new(memory, x)?, norm)?;
+    memory.store(y, &(memory.load(residual)? + normed)?)
 }
 
 pub fn backward(memory: &mut Memory, op: NormBackward) -> Result<()> {

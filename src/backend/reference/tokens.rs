@@ -3,12 +3,12 @@
 use anyhow::Result;
 use candle_core::Var;
 
-use super::{loss::row_losses, memory::Memory};
+use super::{activation::soft_capped, loss::row_losses, memory::Memory};
 use crate::backend::op::LogitGradients;
 
 pub fn logit_gradients(memory: &mut Memory, op: LogitGradients) -> Result<()> {
     let logits = Var::from_tensor(&memory.load(op.x)?.matmul(&memory.load(op.head)?.t()?)?)?;
-    let losses = row_losses(memory, &logits, op.targets)?;
+    let losses = row_losses(memory, &soft_capped(&logits, op.soft_cap)?, op.targets)?;
     let gradients = (losses * memory.load(op.weights)?)?.sum_all()?.backward()?;
     let all = gradients.get(&logits).expect("the loss depends on the logits");
     memory.store(op.d_logits, &all.index_select(&memory.load_indices(op.tokens)?, 1)?)

@@ -85,8 +85,7 @@ fn attention(device: &mut Device, dtype: DType, scale: usize, timer: Timer<'_>) 
     let (qkv, d_qkv) = (new(layout.width(), dtype)?, new(layout.width(), dtype)?);
     let (out, d_out) = (new(heads * layout.size, dtype)?, new(heads * layout.size, dtype)?);
     let log_sums = new(heads, DType::F32)?;
-    let attention =
-        Attention { qkv, layout, spans: &spans, window: None, slopes: None, out, log_sums };
+    let attention = Attention::new(qkv, layout, &spans, out, log_sums);
     let shape = format!("2 x {length} x {heads} x {}", layout.size);
     let flops = attention.flops();
     let forward = Op::Attention { attention, cached: 0 };

@@ -1,7 +1,9 @@
-//! Self-attention: `output(attend(rotate(head_norms(qkv(x)))))`.
+//! Self-attention: `output(attend(rotate(head_norms(qkv(x)))))`, perhaps with a gate before `output`.
 //!
 //! The linears and norms work on rows. Rotation and attention work on tokens, of which there are
 //! more when prefixes are shared.
+
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
@@ -10,7 +12,9 @@ use super::block::{BlockPass, Body, norm_backward};
 use super::linear::{Input, LinearPass, Output};
 use super::memory::Lifetime;
 use super::positions::Positions;
-use crate::backend::op::{Attention, HeadLayout, Norm, Rotary};
+use crate::backend::op::{
+    Activation, Attention, Factor, HeadLayout, Norm, NormKind, Parameter, Rotary, Scale, SplitHeads,
+};
 use crate::backend::{DType, Device, Matrix, Op};
 use crate::model::LinearModule;
 
@@ -19,10 +23,26 @@ pub struct SelfAttention {
     pub heads: HeadLayout,
     pub positions: Positions,
     pub window: Option<usize>,
+    /// Of the scores.
+    pub scale: f32,
+    /// Makes each score `cap · tanh(score / cap)`.
+    pub soft_cap: Option<f32>,
+    pub query_scale: Option<QueryScale>,
     pub qkv: Vec<LinearModule>,
+    /// Whether `qkv` follows each query head by as many gates, whose sigmoids multiply its output.
+    pub gated: bool,
     /// The norms over each query head and each key head.
     pub head_norms: Option<[&'static str; 2]>,
+    /// Whether each value head has an RMS norm, which has no weight.
+    pub value_norm: bool,
     pub output: LinearModule,
+}
+
+/// Multiplies a query by `1 + beta · ln(1 + ⌊position / interval⌋)`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QueryScale {
+    pub beta: f32,
+    pub interval: u32,
 }
 
 impl Body for SelfAttention {
@@ -53,17 +73,26 @@ impl Body for SelfAttention {
         let prefixes = block.layer.pass.prefixes;
         let of_rows = prefixes.map_or(of_tokens, |_| self.like_qkv(block, "qkv", block.rows()));
 
-        qkv.forward(device, input, Output::to(of_rows))?;
-        for (norm, raw, heads) in self.head_norms(block, of_rows) {
+        if self.gated {
+            let projected = self.projected(block, "projected");
+            qkv.forward(device, input, Output::to(projected))?;
+            let gates = self.halves(self.gates_and_out(block))[0].top(block.rows());
+            self.split_gates(device, projected, of_rows, gates, false)?;
+        } else {
+            qkv.forward(device, input, Output::to(of_rows))?;
+        }
+        for (norm, raw, heads) in self.head_norms(device, block, of_rows)? {
             device.run(Op::Convert { x: heads, y: raw })?;
             device.run(Op::Norm { norm, x: raw, y: heads, skip: None })?;
         }
         if let Some(prefixes) = prefixes {
             device.run(prefixes.to_tokens(of_rows, of_tokens))?;
         }
+        self.scale_queries(device, block, of_tokens)?;
         let rotation = self.rotation(block, of_tokens, false);
         device.run_pair(rotation, Op::Attention { attention, cached })?;
-        projection.forward(device, attended(block, &projection, attention.out), output)
+        let attended = self.gated_output(device, block, &projection, attention.out)?;
+        projection.forward(device, attended, output)
     }
 
     fn backward(
@@ -78,13 +107,20 @@ impl Body for SelfAttention {
         let attention = self.attention(block, &projection);
         let (tokens, width) = attention.out.shape();
         let prefixes = block.layer.pass.prefixes;
-        let d_out = block.scratch("d_out", tokens, width);
-        let d_attended = prefixes.map_or(d_out, |_| block.scratch("d_attended", dy.rows, width));
+        // Behind a gate, the output's gradient lies beside that of the gates.
+        let d_gated = block.scratch("d_gates and d_attended", dy.rows, 2 * width);
+        let [d_gates, d_behind_gates] = self.halves(d_gated);
+        let d_product = block.scratch("d_product", dy.rows, width);
+        let d_attended = if self.gated { d_behind_gates } else { d_product };
+        let d_out = prefixes.map_or(d_attended, |_| block.scratch("d_out", tokens, width));
         let d_qkv = self.like_qkv(block, "d_qkv", tokens);
         let d_rows = prefixes.map_or(d_qkv, |_| self.like_qkv(block, "d_qkv of rows", dy.rows));
 
-        let attended = attended(block, &projection, attention.out);
-        projection.backward(device, attended, dy, Some(d_attended))?;
+        let attended = self.gated_output(device, block, &projection, attention.out)?;
+        projection.backward(device, attended, dy, Some(d_product))?;
+        if let Some(Op::Activation { kind, x, .. }) = attended.producer {
+            device.run(Op::ActivationBackward { kind, x, dy: d_product, dx: d_gated, y: None })?;
+        }
         if let Some(prefixes) = prefixes {
             device.run(prefixes.to_rows_backward(d_attended, d_out))?;
         }
@@ -93,13 +129,19 @@ impl Body for SelfAttention {
             Some(rotation) => device.run_pair(backward, rotation)?,
             None => device.run(backward)?,
         }
+        self.scale_queries(device, block, d_qkv)?;
         if let Some(prefixes) = prefixes {
             device.run(prefixes.to_tokens_backward(d_qkv, d_rows))?;
         }
-        for (norm, raw, d_heads) in self.head_norms(block, d_rows) {
+        for (norm, raw, d_heads) in self.head_norms(device, block, d_rows)? {
             device.run(norm_backward(norm, raw, d_heads, d_heads))?;
         }
-        qkv.backward(device, input, d_rows, dx)
+        if !self.gated {
+            return qkv.backward(device, input, d_rows, dx);
+        }
+        let d_projected = self.projected(block, "d_projected");
+        self.split_gates(device, d_projected, d_rows, d_gates, true)?;
+        qkv.backward(device, input, d_projected, dx)
     }
 }
 
@@ -110,18 +152,32 @@ impl SelfAttention {
         qkv: Vec<LinearModule>,
         output: LinearModule,
     ) -> Self {
-        Self { heads, positions, window: None, qkv, head_norms: None, output }
+        Self {
+            heads,
+            positions,
+            window: None,
+            scale: heads.default_scale(),
+            soft_cap: None,
+            query_scale: None,
+            qkv,
+            gated: false,
+            head_norms: None,
+            value_norm: false,
+            output,
+        }
     }
 
     pub fn check(&self) -> Result<()> {
         let HeadLayout { heads, kv_heads, size, .. } = self.heads;
+        let most =
+            self.soft_cap.map_or(HeadLayout::MOST_CHANNELS, |_| Attention::MOST_CAPPED_CHANNELS);
         ensure!(
             heads.is_multiple_of(kv_heads),
             "{heads} attention heads cannot share {kv_heads} key and value heads evenly"
         );
         ensure!(
-            size.is_multiple_of(2) && (2..=256).contains(&size),
-            "attention heads of {size} channels are not supported: they must be even and at most 256"
+            size.is_multiple_of(2) && (2..=most).contains(&size),
+            "attention heads of {size} channels are not supported: they must be even and at most {most}"
         );
         Ok(())
     }
@@ -142,8 +198,13 @@ impl SelfAttention {
             layout: self.heads,
             spans: &buffers.inputs.spans,
             window: self.window,
+            scale: self.scale,
+            soft_cap: self.soft_cap,
             slopes: has_slopes.then(|| buffers.position_tables.of(&self.positions)),
-            out: projection.input_buffer(Lifetime::Saved, "out", tokens),
+            out: match self.gated {
+                true => self.halves(self.gates_and_out(block))[1],
+                false => projection.input_buffer(Lifetime::Saved, "out", tokens),
+            },
             log_sums: block.buffer(
                 Lifetime::Saved,
                 "log_sums",
@@ -161,20 +222,107 @@ impl SelfAttention {
         Some(Op::Rotary(Rotary { qkv, layout: self.heads, pairing, table, positions, inverse }))
     }
 
+    /// Also the backward pass. `qkv` has a row for each token.
+    fn scale_queries(&self, device: &mut Device, block: &BlockPass<'_>, qkv: Matrix) -> Result<()> {
+        let buffers = block.layer.buffers;
+        // Within the first interval the factor is 1.
+        let matters = |it: &QueryScale| buffers.capacity.longest_sequence > it.interval as usize;
+        let Some(QueryScale { beta, interval }) = self.query_scale.filter(matters) else {
+            return Ok(());
+        };
+        let positions = buffers.inputs.positions.top(qkv.rows);
+        let queries = qkv.slice_cols(0..self.output.inputs);
+        device.run(Op::Scale(Scale::in_place(
+            queries,
+            Factor::Position { positions, beta, interval },
+        )))
+    }
+
     /// Each norm over heads, with its saved input and its columns of `qkv`.
     fn head_norms(
         &self,
+        device: &mut Device,
         block: &BlockPass<'_>,
         qkv: Matrix,
-    ) -> impl Iterator<Item = (Norm, Matrix, Matrix)> {
+    ) -> Result<Vec<(Norm, Matrix, Matrix)>> {
         let keys = self.heads.key_col(0)..self.heads.value_col(0);
-        let raw = block.saved("qk before their norms", qkv.rows, keys.end);
-        let norms = block.weights.norms.iter().zip([0..keys.start, keys]);
-        norms.map(move |(&norm, cols)| (norm, raw.slice_cols(cols.clone()), qkv.slice_cols(cols)))
+        let mut norms =
+            Vec::from_iter(block.weights.norms.iter().copied().zip([0..keys.start, keys.clone()]));
+        if self.value_norm {
+            // Zero-centred weights of 0 are no weights.
+            let zeros = block.buffer(Lifetime::Scratch, "zeros", (1, self.heads.size), DType::F32);
+            device.run(Op::Zero(zeros))?;
+            let epsilon = block.layer.model.architecture.epsilon;
+            let weight = Parameter::frozen(zeros);
+            let norm = Norm { kind: NormKind::ZeroCenteredRms, epsilon, weight, bias: None };
+            norms.push((norm, keys.end..qkv.cols));
+        }
+        let raw = block.saved(
+            "heads before their norms",
+            qkv.rows,
+            norms.last().map_or(0, |(_, cols)| cols.end),
+        );
+        let place = |(norm, cols): (_, Range<_>)| {
+            (norm, raw.slice_cols(cols.clone()), qkv.slice_cols(cols))
+        };
+        Ok(norms.into_iter().map(place).collect())
     }
 
     fn like_qkv(&self, block: &BlockPass<'_>, name: &'static str, rows: usize) -> Matrix {
         block.scratch(name, rows, self.heads.width())
+    }
+
+    /// Shaped like the output of `qkv` with gates.
+    fn projected(&self, block: &BlockPass<'_>, name: &'static str) -> Matrix {
+        block.scratch(name, block.rows(), self.output.inputs + self.heads.width())
+    }
+
+    /// Copies from `projected` to `qkv` and `gates`, or back.
+    fn split_gates(
+        &self,
+        device: &mut Device,
+        projected: Matrix,
+        qkv: Matrix,
+        gates: Matrix,
+        inverse: bool,
+    ) -> Result<()> {
+        let width = gates.cols;
+        let fused = projected.slice_cols(0..2 * width);
+        let halves = [qkv.slice_cols(0..width), gates];
+        device.run(Op::SplitHeads(SplitHeads { fused, halves, size: self.heads.size, inverse }))?;
+        let (x, y) =
+            (projected.slice_cols(2 * width..projected.cols), qkv.slice_cols(width..qkv.cols));
+        device.run(if inverse { Op::Convert { x: y, y: x } } else { Op::Convert { x, y } })
+    }
+
+    /// Side by side, as the gated product takes them. The gates have rows, and the output tokens.
+    fn gates_and_out(&self, block: &BlockPass<'_>) -> Matrix {
+        block.saved("gates and out", block.layer.pass.tokens(), 2 * self.output.inputs)
+    }
+
+    fn halves(&self, both: Matrix) -> [Matrix; 2] {
+        [0, self.output.inputs].map(|first| both.slice_cols(first..first + self.output.inputs))
+    }
+
+    /// The projection's input: `out`, times the gates if there are any.
+    fn gated_output(
+        &self,
+        device: &mut Device,
+        block: &BlockPass<'_>,
+        projection: &LinearPass<'_>,
+        out: Matrix,
+    ) -> Result<Input> {
+        if !self.gated {
+            return Ok(attended(block, projection, out));
+        }
+        let mut x = self.gates_and_out(block);
+        if let Some(prefixes) = block.layer.pass.prefixes {
+            let gates = self.halves(x)[0].top(block.rows());
+            x = block.scratch("gates and out of rows", block.rows(), x.cols);
+            device.run(Op::Convert { x: gates, y: self.halves(x)[0] })?;
+            device.run(prefixes.to_rows(out, self.halves(x)[1]))?;
+        }
+        Ok(projection.cheap_input(|y| Op::Activation { kind: Activation::Glu, x, y }))
     }
 }
 

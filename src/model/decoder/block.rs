@@ -9,7 +9,7 @@ use super::buffers::Buffers;
 use super::linear::{Input, LinearPass, Output};
 use super::memory::{BufferName, LayerMemory, Lifetime};
 use super::{GatedDeltaNet, Mlp, Pass, SelfAttention};
-use crate::backend::op::{Factor, Norm, NormBackward, Scale, Skip};
+use crate::backend::op::{Norm, NormBackward, Skip};
 use crate::backend::{DType, Device, Matrix, Op};
 use crate::model::{BlockWeights, LinearModule, Model, ParameterTensor, Residual};
 
@@ -141,18 +141,16 @@ impl BlockPass<'_> {
             Residual::PreNorm => None,
             Residual::ScaledNorm(alpha) => output.map(|sum| (sum, alpha)),
         };
-        let residual = Some(skip.map_or(self.stream(), |(sum, _)| sum));
+        let residual = skip.map_or(self.stream(), |(sum, _)| sum);
         let input = self.input(skip);
         let Some(norm) = self.weights.post_norm else {
-            return self.body.forward(device, self, input, output.map(|y| Output { y, residual }));
+            let output = output.map(|y| Output { y, residual: Some(residual) });
+            return self.body.forward(device, self, input, output);
         };
         let x = self.body_output();
         self.body.forward(device, self, input, Output::to(x))?;
         let Some(y) = output else { return Ok(()) };
-        let normed = self.buffer(Lifetime::Scratch, "normed output", x.shape(), DType::F32);
-        device.run(Op::Norm { norm, x, y: normed, skip: None })?;
-        let factor = Factor::One;
-        device.run(Op::Scale(Scale { x: normed, factor, bias: None, addend: residual, y }))
+        device.run(Op::AddNorm { norm, x, residual, y })
     }
 
     fn backward(&self, device: &mut Device, to_input: bool) -> Result<()> {

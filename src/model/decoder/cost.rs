@@ -42,14 +42,19 @@ impl FlopCounter {
     }
 }
 
-pub fn extents(model: &Model, capacity: Capacity) -> Extents {
-    let Model { architecture, weights, .. } = model;
-    let mut shapes: Vec<LinearShape> = Vec::new();
-    for shape in weights.linears().map(|linear| LinearShape::of(&linear.parts)) {
-        if !shapes.contains(&shape) {
-            shapes.push(shape);
+fn distinct<T: PartialEq>(all: impl Iterator<Item = T>) -> Vec<T> {
+    let mut found = Vec::new();
+    for item in all {
+        if !found.contains(&item) {
+            found.push(item);
         }
     }
+    found
+}
+
+pub fn extents(model: &Model, capacity: Capacity) -> Extents {
+    let Model { architecture, weights, .. } = model;
+    let mut shapes = distinct(weights.linears().map(|linear| LinearShape::of(&linear.parts)));
     if let Some(trained) = &weights.head_tokens {
         let parts = vec![(trained.tokens.len(), 0)];
         shapes.push(LinearShape { inputs: architecture.hidden, parts, quantized: false });
@@ -62,7 +67,7 @@ pub fn extents(model: &Model, capacity: Capacity) -> Extents {
         longest_sequence: capacity.longest_sequence,
         hidden: architecture.hidden,
         vocabulary: architecture.vocabulary,
-        heads: architecture.attentions().next().expect("every family has attention").heads,
+        heads: distinct(architecture.attentions().map(|attention| attention.heads)),
         delta_rule: architecture.delta_layout(),
         linears: shapes,
     }

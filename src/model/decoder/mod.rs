@@ -17,7 +17,7 @@ mod tokens;
 
 use anyhow::{Result, ensure};
 
-pub use attention::SelfAttention;
+pub use attention::{QueryScale, SelfAttention};
 pub use batch::{Batch, row_keys};
 pub use block::{AnyBody, Block, Body};
 use block::{LayerPass, norm_backward};
@@ -31,8 +31,8 @@ pub use positions::Positions;
 use prefixes::PrefixMaps;
 
 use super::arena::DeviceArena;
-use super::{Model, Sequence};
-use crate::backend::op::{CrossEntropy, Linear, Parameter, Projection, Weight};
+use super::{Architecture, Model, Sequence};
+use crate::backend::op::{CrossEntropy, Factor, Linear, Parameter, Projection, Scale, Weight};
 use crate::backend::{Device, GraphKey, Matrix, Op};
 
 /// How the loss that is differentiated is made of the scored rows.
@@ -139,6 +139,9 @@ impl Decoder {
                 self.layer(model, index).backward(device, index > 0 || to_embedding)
             })
         })?;
+        if to_embedding {
+            scale_embeddings(device, model, d_stream)?;
+        }
         if let Some(table) = embedding_gradient {
             device.run(Op::ScatterAdd { x: d_stream, rows: inputs.ids.top(rows), table })?;
         }
@@ -166,10 +169,13 @@ impl Decoder {
         batch.targets.resize(count, 0);
         self.run_layers(device, model, &batch, cached, 0.0)?;
 
-        let head = Parameter::frozen(model.weights.head.value);
-        let parts = [Projection { weight: Weight::Dense(head), bias: None, adapter: None }];
-        let linear = Linear::bare(self.head.normed.top(count), &parts);
-        device.run(Op::Linear { linear, y: Some(y), residual: None })
+        project_to_logits(
+            device,
+            &model.architecture,
+            self.head.normed.top(count),
+            model.weights.head.value,
+            y,
+        )
     }
 
     /// Takes the residual stream of `ids` through one layer. No other layer's weights are read.
@@ -215,6 +221,7 @@ impl Decoder {
         let [first, last] = [0, layers].map(|layer| self.buffers.stream(layer).top(rows));
         let table = model.weights.embedding.value;
         device.run(Op::Gather { table, rows: inputs.ids.top(rows), y: first })?;
+        scale_embeddings(device, model, first)?;
         device.replay(self.graph_key(model, 0), |device| {
             (0..layers).try_for_each(|index| self.layer(model, index).forward(device, true))
         })?;
@@ -273,6 +280,7 @@ impl Decoder {
             targets: inputs.targets.top(scored),
             weights: inputs.weights.top(scored),
             z_weight: weights.z,
+            soft_cap: model.architecture.logit_soft_cap,
             losses,
             dx,
         }))
@@ -298,4 +306,28 @@ impl Decoder {
         let memory = self.activations.of_layer(index);
         LayerPass { model, index, buffers: &self.buffers, memory, pass: self.pass }
     }
+}
+
+/// Also the backward pass. As in transformers, the factor is rounded to the compute type.
+fn scale_embeddings(device: &mut Device, model: &Model, x: Matrix) -> Result<()> {
+    let compute = model.spec.compute;
+    match compute.decode(&compute.encode(&[model.architecture.embedding_scale]))[0] {
+        1.0 => Ok(()),
+        scale => device.run(Op::Scale(Scale::in_place(x, Factor::Constant(scale)))),
+    }
+}
+
+/// Writes the logits of the normed rows `x` for some rows of the head.
+pub(super) fn project_to_logits(
+    device: &mut Device,
+    architecture: &Architecture,
+    x: Matrix,
+    head: Matrix,
+    y: Matrix,
+) -> Result<()> {
+    let weight = Weight::Dense(Parameter::frozen(head));
+    let parts = [Projection { weight, bias: None, adapter: None }];
+    device.run(Op::Linear { linear: Linear::bare(x, &parts), y: Some(y), residual: None })?;
+    let Some(cap) = architecture.logit_soft_cap else { return Ok(()) };
+    device.run(Op::Scale(Scale::in_place(y, Factor::SoftCap(cap))))
 }

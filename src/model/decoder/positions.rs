@@ -8,8 +8,11 @@ use crate::model::Architecture;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Positions {
-    /// Pair `i` of a head's first `2 · frequencies.len()` channels turns by position · frequency.
-    Rotary { pairing: Pairing, frequencies: Vec<f32> },
+    /// The causal mask alone tells the order.
+    None,
+    /// Pair `i` of a head's first `2 · frequencies.len()` channels turns by position · frequency,
+    /// and is multiplied by `factor`.
+    Rotary { pairing: Pairing, frequencies: Vec<f32>, factor: f32 },
     /// One slope for each head.
     Alibi { slopes: Vec<f32> },
 }
@@ -26,7 +29,7 @@ impl PositionTables {
         let mut tables: Vec<(Positions, Matrix)> = Vec::new();
         for positions in architecture.attentions().map(|attention| &attention.positions) {
             if tables.iter().all(|(known, _)| known != positions) {
-                tables.push((positions.clone(), positions.table(device, longest)?));
+                tables.extend(positions.table(device, longest)?.map(|it| (positions.clone(), it)));
             }
         }
         Ok(Self(tables))
@@ -39,12 +42,13 @@ impl PositionTables {
 
 impl Positions {
     /// The cosines and sines at each position, or the slopes.
-    fn table(&self, device: &mut Device, longest: usize) -> Result<Matrix> {
-        let frequencies = match self {
-            Self::Rotary { frequencies, .. } => frequencies,
+    fn table(&self, device: &mut Device, longest: usize) -> Result<Option<Matrix>> {
+        let (frequencies, factor) = match self {
+            Self::None => return Ok(None),
+            Self::Rotary { frequencies, factor, .. } => (frequencies, factor),
             Self::Alibi { slopes } => {
                 let table = device.allocate(Purpose::Activations, 1, slopes.len(), DType::F32)?;
-                return device.upload(table, slopes).map(|()| table);
+                return device.upload(table, slopes).map(|()| Some(table));
             }
         };
         // ChatGLM-6B's second axis counts from 1.
@@ -55,10 +59,10 @@ impl Positions {
             // The angles are float32 whatever the compute type: in 16 bits, positions above 256 collide.
             let row = |position: usize| {
                 let angles = frequencies.iter().map(move |frequency| position as f32 * frequency);
-                angles.clone().map(f32::cos).chain(angles.map(f32::sin))
+                angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(move |it| it * factor)
             };
             device.upload(table, &(0..rows).flat_map(row).collect::<Vec<f32>>())?;
         }
-        Ok(table)
+        Ok(Some(table))
     }
 }

@@ -44,7 +44,8 @@ impl Decoder {
             [self.head.normed, inputs.targets, inputs.weights, d_logits]
                 .map(|all| all.top(self.pass.scored));
         let head = model.weights.head.value;
-        let op = LogitGradients { x, head, targets, weights, losses, tokens, d_logits };
+        let soft_cap = model.architecture.logit_soft_cap;
+        let op = LogitGradients { x, head, targets, weights, losses, soft_cap, tokens, d_logits };
         device.run(Op::LogitGradients(op))?;
         let parts = [Projection { weight: Weight::Dense(trained.rows), bias: None, adapter: None }];
         let linear = Linear::bare(x, &parts);

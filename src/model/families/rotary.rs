@@ -15,7 +15,7 @@ pub fn frequencies(theta: f64, width: usize) -> impl Iterator<Item = f64> {
 
 pub fn positions(pairing: Pairing, frequencies: impl IntoIterator<Item = f64>) -> Positions {
     let frequencies = frequencies.into_iter().map(|frequency| frequency as f32).collect();
-    Positions::Rotary { pairing, frequencies }
+    Positions::Rotary { pairing, frequencies, factor: 1.0 }
 }
 
 /// Rotation of whole heads, in halves.

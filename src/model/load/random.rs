@@ -26,6 +26,7 @@ impl Model {
         let codes: Vec<u8> = (0..2 * PERIOD).map(|_| random.random()).collect();
         let wide = DType::F32.encode(&floats);
         let compute = self.spec.compute.encode(&floats);
+        let unit_weight = 1.0 - self.architecture.norm.weight_offset();
         for (tensor, placement) in self.placements.clone() {
             let start = random.random_range(0..PERIOD);
             match placement {
@@ -36,7 +37,9 @@ impl Model {
                 }
                 Destination::Frozen(view) | Destination::Trained(view) => {
                     match (tensor.role, view.dtype) {
-                        (Role::NormWeight, _) => device.upload(view, &vec![1.0_f32; view.cols])?,
+                        (Role::NormWeight, _) => {
+                            device.upload(view, &vec![unit_weight; view.cols])?
+                        }
                         (_, DType::F32) => tile(device, view, &wide, start)?,
                         _ => tile(device, view, &compute, start)?,
                     }

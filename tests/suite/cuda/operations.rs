@@ -48,15 +48,7 @@ fn attention_has_no_race_on_damaged_normalisers() -> Result<()> {
         };
         let [qkv, d_qkv, out, d_out] = [48, 48, 16, 16].map(|cols| filled(cols, DType::Bf16, 0.5));
         let (log_sums, d_qkv) = (filled(1, DType::F32, -4.0)?, d_qkv?);
-        let attention = Attention {
-            qkv: qkv?,
-            layout,
-            spans: &spans,
-            window: None,
-            slopes: None,
-            out: out?,
-            log_sums,
-        };
+        let attention = Attention::new(qkv?, layout, &spans, out?, log_sums);
         device.run(Op::AttentionBackward { attention, d_out: d_out?, d_qkv })?;
         // All values are equal, so no score has a gradient, whatever its weight.
         assert_eq!(device.download_floats(d_qkv)?[39 * 48..][..32], [0.0; 32]);

@@ -16,7 +16,7 @@ pub fn cases() -> Vec<Case> {
             case(kind, (4, 100), 60.0, false),
         ]
     };
-    [Activation::SwiGlu, Activation::Gelu].map(cases).concat()
+    [Activation::SwiGlu, Activation::Gelu, Activation::GeGlu, Activation::Glu].map(cases).concat()
 }
 
 /// `in_place` also makes the output again, as a layer's backward pass does.

@@ -15,6 +15,9 @@ struct AttentionCase {
     /// Scores beyond the range of `exp`.
     sharp: bool,
     d_out_size: f32,
+    /// In place of the default.
+    scale: Option<f32>,
+    soft_cap: Option<f32>,
     /// What the gradient is rotated back by, with its axes and the channels of each.
     rotation: Option<(Pairing, (usize, usize))>,
 }
@@ -26,6 +29,8 @@ const CAUSAL: AttentionCase = AttentionCase {
     cached: 0,
     sharp: false,
     d_out_size: 1.0,
+    scale: None,
+    soft_cap: None,
     rotation: None,
 };
 const ALIBI: AttentionCase = AttentionCase { alibi: true, ..CAUSAL };
@@ -45,6 +50,8 @@ pub fn cases() -> Vec<Case> {
     let prefix = |prefixes| AttentionCase { prefixes, ..CAUSAL };
     let cached = |cached, rest| AttentionCase { cached, ..rest };
     let rotated = |pairing, shape, rest| AttentionCase { rotation: Some((pairing, shape)), ..rest };
+    let scaled = |scale, rest| AttentionCase { scale: Some(scale), ..rest };
+    let capped = |cap, rest| AttentionCase { soft_cap: Some(cap), ..rest };
     vec![
         case("two sequences", &[13, 4], grouped(2, 1, 64), rotated(Halves, (1, 64), CAUSAL))
             .typical(),
@@ -99,6 +106,20 @@ pub fn cases() -> Vec<Case> {
         case("rotated, heads of 10", &[9], grouped(2, 1, 10), rotated(Halves, (1, 10), CAUSAL)),
         case("loss-scaled", &[33], grouped(2, 1, 32),
             AttentionCase { d_out_size: 256.0, ..CAUSAL }),
+        case("a scale", &[70], grouped(2, 1, 64), scaled(0.3, CAUSAL)),
+        case("a scale, ALiBi", &[40], grouped(2, 2, 8), scaled(0.1, ALIBI)),
+        case("capped", &[13, 70], grouped(2, 1, 64), capped(1.5, scaled(0.2, CAUSAL))).twice(),
+        case("capped far away", &[33], grouped(1, 1, 10), capped(50.0, CAUSAL)).strided(Ragged),
+        case("capped, a window", &[140], grouped(1, 1, 128), capped(2.0, window(50))),
+        case("capped, sharp scores", &[70], grouped(1, 1, 72), capped(50.0, SHARP)),
+        case("capped, heads of 256", &[3, 67], grouped(2, 1, 256),
+            capped(2.0, rotated(Halves, (1, 256), CAUSAL))),
+        case("capped, cached", &[70], grouped(2, 1, 16), capped(1.5, cached(67, CAUSAL))),
+        case("heads of 512", &[2, 51], grouped(2, 1, 512), CAUSAL).twice(),
+        case("heads of 512, rotated", &[35], grouped(1, 1, 512), rotated(Halves, (1, 128), window(20))),
+        case("heads of 512, sharp scores", &[40], grouped(1, 1, 512), SHARP),
+        case("heads of 512, cached", &[40], grouped(2, 1, 512), cached(37, CAUSAL)),
+        case("heads of 330", &[19], grouped(1, 1, 330), prefix(&[7])).strided(Ragged),
         case("one new token", &[70], grouped(4, 2, 64), cached(69, CAUSAL)),
         case("cached, ALiBi", &[130], grouped(2, 2, 24), cached(60, ALIBI)).strided(Ragged),
         case("cached, a window", &[150], grouped(2, 1, 16), cached(147, window(20))),
@@ -116,7 +137,7 @@ fn run(
     layout: HeadLayout,
     setup: AttentionCase,
 ) -> Result<()> {
-    let AttentionCase { window, cached, .. } = setup;
+    let AttentionCase { window, cached, soft_cap, .. } = setup;
     let prefixes = setup.prefixes.iter().copied().chain(std::iter::repeat(0));
     let spans = rig.spans(&lengths.iter().copied().zip(prefixes).collect::<Vec<_>>())?;
     let (size, tolerance) = if setup.sharp { (6.0, Saturated) } else { (1.0, Chained) };
@@ -127,7 +148,9 @@ fn run(
     let queries = qkv.rows - cached;
     let out = rig.view((queries, layout.heads * layout.size), rig.dtype, Unwritten)?;
     let log_sums = rig.packed((queries, layout.heads), F32, Unwritten)?;
-    let attention = Attention { qkv, layout, spans: &spans, window, slopes, out, log_sums };
+    let scale = setup.scale.unwrap_or(layout.default_scale());
+    let attention =
+        Attention { qkv, layout, spans: &spans, window, scale, soft_cap, slopes, out, log_sums };
     rig.expect("out", out, tolerance);
     rig.may_change(log_sums);
     rig.run(Op::Attention { attention, cached })?;

@@ -4,7 +4,7 @@ use super::*;
 use crate::backend::DType::{self, Bf16, F16, U8};
 use crate::backend::Op;
 use crate::backend::conformance::COMPUTE_TYPES;
-use crate::backend::op::{NO_ROW, SumRows};
+use crate::backend::op::{NO_ROW, SplitHeads, SumRows};
 
 pub fn cases() -> Vec<Case> {
     let mut cases = vec![
@@ -30,6 +30,10 @@ pub fn cases() -> Vec<Case> {
         sum_rows(1, (1, 1), false),
         sum_rows(90, (41, 37), true).strided(Ragged),
         sum_rows(9, (5, 1100), false),
+        split_heads(5, 2, 64).typical(),
+        split_heads(1, 1, 2),
+        split_heads(67, 3, 10).strided(Ragged),
+        split_heads(2, 5, 256),
     ];
     cases.extend(COMPUTE_TYPES.map(convert_edges));
     cases
@@ -113,6 +117,22 @@ fn sum_rows(rows: usize, shape: (usize, usize), chained: bool) -> Case {
         let y = rig.view((rows, x.cols), rig.dtype, Unwritten)?;
         rig.expect("y", y, Exact);
         rig.run(Op::SumRows(SumRows { x, firsts, nexts, y }))
+    })
+}
+
+fn split_heads(rows: usize, heads: usize, size: usize) -> Case {
+    Case::new("split of heads", format!("{rows} rows of {heads} heads of {size}"), move |rig| {
+        for inverse in [false, true] {
+            let [of_fused, of_halves] =
+                if inverse { [Unwritten, Input(1.0)] } else { [Input(1.0), Unwritten] };
+            let fused = rig.view((rows, 2 * heads * size), rig.dtype, of_fused)?;
+            let mut half = || rig.view((rows, heads * size), rig.dtype, of_halves);
+            let halves = [half()?, half()?];
+            rig.expect("the fused heads", fused, Exact);
+            halves.iter().for_each(|&half| rig.expect("a half", half, Exact));
+            rig.run(Op::SplitHeads(SplitHeads { fused, halves, size, inverse }))?;
+        }
+        Ok(())
     })
 }
 

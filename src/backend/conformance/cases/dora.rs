@@ -1,4 +1,4 @@
-//! DoRA's gains, masks and row lengths.
+//! Element-wise factors, and DoRA's row lengths.
 
 use super::*;
 use crate::backend::Dropout;
@@ -12,6 +12,8 @@ pub fn cases() -> Vec<Case> {
         gains((70, 600), true).twice(),
         masks((5, 64)).typical(),
         masks((9, 1031)).strided(Ragged),
+        factors((5, 64)),
+        factors((9, 1031)).strided(Ragged),
         lengths((24, 16)).typical(),
         lengths((9, 16)),
         lengths((1, 1)),
@@ -59,6 +61,24 @@ fn masks(shape: (usize, usize)) -> Case {
             let y = rig.view(shape, rig.dtype, Unwritten)?;
             rig.expect(name, y, Rounded);
             rig.run(Op::Scale(Scale { x, factor, bias: None, addend, y }))?;
+        }
+        Ok(())
+    })
+}
+
+fn factors(shape: (usize, usize)) -> Case {
+    Case::new("scale", format!("factors in place on {shape:?}"), move |rig| {
+        let mut positions = rig.indices(shape.0, 1000);
+        positions[..2].copy_from_slice(&[15, 16]);
+        let positions = rig.integers(&positions, 1)?;
+        for (name, factor) in [
+            ("the constant", Factor::Constant(-2.7)),
+            ("the positions", Factor::Position { positions, beta: 0.3, interval: 16 }),
+            ("the soft cap", Factor::SoftCap(1.5)),
+        ] {
+            let x = rig.view(shape, rig.dtype, Input(2.0))?;
+            rig.expect(name, x, Rounded);
+            rig.run(Op::Scale(Scale::in_place(x, factor)))?;
         }
         Ok(())
     })

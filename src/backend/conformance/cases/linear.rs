@@ -6,9 +6,9 @@ use crate::backend::op::{
     Activation, Adapter, Linear, Norm, NormKind, Op, Parameter, Projection, Weight,
 };
 use crate::backend::{Dropout, LinearShape};
-use Activation::{Gelu, SwiGlu};
+use Activation::{GeGlu, Gelu, Glu, SwiGlu};
 use Base::{Dense, Nested, Plain, Trained};
-use NormKind::{Layer, Rms};
+use NormKind::{Layer, Rms, ZeroCenteredRms};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Base {
@@ -157,6 +157,10 @@ pub fn cases() -> Vec<Case> {
             [0, 6].map(|rank| part(Nested, 40, rank))),
         case("uneven parts before SwiGLU", x(6, 32).followed_by(SwiGlu),
             [8, 24].map(|outputs| part(Dense, outputs, 8))),
+        case("after a zero-centred norm, before GeGLU",
+            x(17, 64).normed(ZeroCenteredRms).followed_by(GeGlu), [dropped(Nested, 32, 8); 2]),
+        case("between sigmoid gates", x(5, 48).activated(Glu).followed_by(Glu),
+            [dropped(Nested, 32, 16)]),
         case("before GELU", x(19, 32).followed_by(Gelu), [dropped(Dense, 72, 16).bias()]),
         case("nine parts", x(4, 16).extra_cols(64).normed(Rms),
             [0, 8, 0, 0, 0, 0, 0, 0, 8].map(|rank| part(Plain, 8, rank).bias())),

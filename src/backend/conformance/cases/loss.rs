@@ -20,6 +20,7 @@ struct LossCase {
     /// Whether every third row has no target.
     unlabelled: bool,
     z_weight: f32,
+    soft_cap: Option<f32>,
     /// Weights have both signs, as in preference training.
     weight_size: f32,
     trained: bool,
@@ -30,6 +31,7 @@ const FROZEN: LossCase = LossCase {
     logits: Logits::Spread(2.0),
     unlabelled: false,
     z_weight: 0.0,
+    soft_cap: None,
     weight_size: 1.0,
     trained: false,
     dx: true,
@@ -54,9 +56,18 @@ pub fn cases() -> Vec<Case> {
         case("loss-scaled", (6, 32, 3000), SCALED),
         case("large logits", (20, 16, 600), LossCase { logits: Logits::Spread(40.0), ..FROZEN }),
         case("near-zero loss", (8, 64, 300), LossCase { logits: Logits::Confident, ..SCALED }),
-        logit_gradients((5, 32), 2).typical(),
-        logit_gradients((3, 8), 1),
-        logit_gradients((37, 531), 5).strided(Ragged),
+        case("capped", (9, 24, 2500), LossCase { soft_cap: Some(3.0), ..Z_LOSS }).twice(),
+        case("capped far away", (7, 33, 101), LossCase { soft_cap: Some(30.0), ..FROZEN })
+            .strided(Ragged),
+        case(
+            "capped large logits",
+            (20, 16, 600),
+            LossCase { soft_cap: Some(30.0), logits: Logits::Spread(40.0), ..TRAINED },
+        ),
+        logit_gradients((5, 32), 2, None).typical(),
+        logit_gradients((3, 8), 1, None),
+        logit_gradients((6, 40), 3, Some(1.5)),
+        logit_gradients((37, 531), 5, None).strided(Ragged),
     ]
 }
 
@@ -92,8 +103,17 @@ fn run(rig: &mut Rig<'_>, sizes: Sizes, setup: LossCase) -> Result<()> {
     rig.expect("the losses", losses.slice_cols(0..1), of_loss);
     rig.expect("the largest logits", losses.slice_cols(1..2), Rounded);
     dx.inspect(|&dx| rig.expect("dx", dx, of_gradients));
-    let z_weight = setup.z_weight;
-    rig.run(Op::CrossEntropy(CrossEntropy { x, head, targets, weights, z_weight, losses, dx }))
+    let LossCase { z_weight, soft_cap, .. } = setup;
+    rig.run(Op::CrossEntropy(CrossEntropy {
+        x,
+        head,
+        targets,
+        weights,
+        z_weight,
+        soft_cap,
+        losses,
+        dx,
+    }))
 }
 
 /// `x` and the head, whose rows are about 1 long.
@@ -118,7 +138,7 @@ fn operands(
 }
 
 /// After the device's own cross-entropy.
-fn logit_gradients((rows, hidden): (usize, usize), count: usize) -> Case {
+fn logit_gradients((rows, hidden): (usize, usize), count: usize, soft_cap: Option<f32>) -> Case {
     const VOCABULARY: usize = 24;
     Case::new("logit gradients", format!("{count} of {:?}", (rows, hidden)), move |rig| {
         let x = rig.view((rows, hidden), rig.dtype, Input(1.0))?;
@@ -136,12 +156,13 @@ fn logit_gradients((rows, hidden): (usize, usize), count: usize) -> Case {
             targets,
             weights,
             z_weight: 0.0,
+            soft_cap,
             losses,
             dx: None,
         }))?;
         let d_logits = rig.view((rows, count), rig.dtype, Unwritten)?;
         rig.expect("the logits' gradient", d_logits, Rounded);
-        let op = LogitGradients { x, head, targets, weights, losses, tokens, d_logits };
+        let op = LogitGradients { x, head, targets, weights, losses, soft_cap, tokens, d_logits };
         rig.run(Op::LogitGradients(op))
     })
 }

@@ -17,6 +17,8 @@ struct NormCase {
     y_in_f32: bool,
     in_place: bool,
     copy: bool,
+    /// Whether the result is added to a residual, and then whether that is `y`.
+    residual: Option<bool>,
     size: f32,
 }
 
@@ -32,6 +34,7 @@ const RMS: NormCase = NormCase {
     y_in_f32: false,
     in_place: false,
     copy: true,
+    residual: None,
     size: 1.0,
 };
 const LAYER: NormCase =
@@ -58,6 +61,23 @@ pub fn cases() -> Vec<Case> {
         case("heads, in place", NormCase { rows: 67, width: 24, trained: true, ..HEADS })
             .strided(Ragged)
             .twice(),
+        case(
+            "zero-centred",
+            NormCase { kind: NormKind::ZeroCenteredRms, trained: true, width: 601, ..RMS },
+        ),
+        case(
+            "heads, zero-centred",
+            NormCase { kind: NormKind::ZeroCenteredRms, width: 10, ..HEADS },
+        ),
+        case(
+            "added",
+            NormCase { residual: Some(false), y_in_f32: true, trained: true, width: 1100, ..ALONE },
+        ),
+        case(
+            "added in place",
+            NormCase { residual: Some(true), x_in_f32: false, y_in_f32: true, width: 37, ..ALONE },
+        )
+        .strided(Ragged),
         case("heads, layer", NormCase { kind: NormKind::Layer, width: 10, ..HEADS }),
     ]
 }
@@ -83,7 +103,11 @@ fn run(rig: &mut Rig<'_>, setup: NormCase) -> Result<()> {
     let shape = (rows, width * runs);
     let (x_type, y_type) = (rig.float(setup.x_in_f32), rig.float(setup.y_in_f32));
     let x = rig.view(shape, x_type, Input(setup.size))?;
-    let y = rig.view(shape, y_type, Unwritten)?;
+    let y = rig.view(
+        shape,
+        y_type,
+        if setup.residual == Some(true) { Random(1.0) } else { Unwritten },
+    )?;
     rig.expect("y", y, Rounded);
     let mut stream = None;
     if let Skip::Through(alpha) = skip {
@@ -91,7 +115,12 @@ fn run(rig: &mut Rig<'_>, setup: NormCase) -> Result<()> {
         rig.expect("the skip", view, Rounded);
         stream = Some((view, alpha));
     }
-    rig.run(Op::Norm { norm, x, y, skip: stream })?;
+    let forward = match setup.residual {
+        None => Op::Norm { norm, x, y, skip: stream },
+        Some(true) => Op::AddNorm { norm, x, residual: y, y },
+        Some(false) => Op::AddNorm { norm, x, residual: rig.view(shape, F32, Random(1.0))?, y },
+    };
+    rig.run(forward)?;
 
     // A larger `x` shrinks the Jacobian, which `dy` makes up for.
     let dy = rig.view(shape, y_type, Input(setup.size))?;

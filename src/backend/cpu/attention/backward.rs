@@ -23,7 +23,7 @@ use super::{
 use crate::backend::DType::{self, F32};
 use crate::backend::Matrix;
 use crate::backend::cpu::pack::{Packable::Dense, Packer, panel_words};
-use crate::backend::cpu::simd::math::exp;
+use crate::backend::cpu::simd::math::{exp, multiply_each, soft_cap};
 use crate::backend::cpu::simd::{Simd, vectorized};
 use crate::backend::cpu::view::{Arena, LINE, View};
 use crate::backend::cpu::{CpuEngine, CpuScratch, Memory};
@@ -224,15 +224,23 @@ impl<'a> BackwardPass<'a> {
         let to = heads.queries(self.d_qkv, block);
         let mut wanted = next.into_iter().flatten().chain([to]);
         let mut means = [0.0; QUERIES];
+        let mut capping = scoring.product_cap.map(|cap| (cap, [0.0; KEYS * QUERIES]));
         for at in scoring.key_blocks() {
             let [p, dp] = [&mut *weights, d_scores].map(|all| rows_of(all, &at));
             wanted.next().inspect(|view| view.prefetch());
             simd.multiply(keys.rows.of(&at), q_across, score_block(p, count), false);
             simd.multiply(keys.values.of(&at), d_out_across, score_block(dp, count), false);
+            if let Some((cap, slopes)) = &mut capping {
+                soft_cap(simd, *cap, p.as_flattened_mut(), slopes);
+            }
             softmax_weights(simd, &scoring, at.start, p, dp, &log_sums, &mut means);
-            let p = Dense(score_block(p, count).slice_cols(0..count));
+            let block = Dense(score_block(p, count).slice_cols(0..count));
             wanted.next().inspect(|view| view.prefetch());
-            simd.multiply(packer.left(&p), d_out, dv.slice_rows(at), true);
+            simd.multiply(packer.left(&block), d_out, dv.slice_rows(at), true);
+            // From here on the weights serve only as factors of the scores' gradient.
+            if let Some((_, slopes)) = &capping {
+                multiply_each(simd, p.as_flattened_mut(), slopes);
+            }
         }
         wanted.for_each(View::prefetch);
         for (index, at) in scoring.key_blocks().enumerate() {

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::backend::DType::{self, F32};
 use crate::backend::cpu::pack::{Packable::Dense, Packer, panel_words};
-use crate::backend::cpu::simd::math::{exp, larger};
+use crate::backend::cpu::simd::math::{exp, larger, soft_cap};
 use crate::backend::cpu::simd::{Simd, vectorized};
 use crate::backend::cpu::view::{Arena, LINE, View};
 use crate::backend::cpu::{CpuEngine, Memory};
@@ -87,6 +87,9 @@ impl ForwardPass<'_> {
         for (index, keys) in scoring.key_blocks().enumerate() {
             let rows = &mut scores.as_chunks_mut().0[..keys.len()];
             simd.multiply(self.keys.of(&keys), q, score_block(rows, count), false);
+            if let Some(cap) = scoring.product_cap {
+                soft_cap(simd, cap, rows.as_flattened_mut(), &mut []);
+            }
             let factors = softmax_step(simd, &scoring, keys.start, rows, &mut maxima, &mut sums);
             match index {
                 0 => to.prefetch(),

@@ -71,6 +71,8 @@ struct Heads<'a> {
     layout: HeadLayout,
     spans: &'a [Span],
     window: usize,
+    scale: f32,
+    soft_cap: Option<f32>,
     slopes: Option<&'a [f32]>,
 }
 
@@ -83,6 +85,8 @@ impl<'a> Heads<'a> {
             layout: attention.layout,
             spans: attention.spans.list(),
             window: attention.window.unwrap_or(usize::MAX).min(attention.qkv.rows),
+            scale: attention.scale,
+            soft_cap: attention.soft_cap,
             slopes: attention.slopes.map(|slopes| memory.view(slopes).elements()),
         }
     }
@@ -135,7 +139,8 @@ impl<'a> Heads<'a> {
 
     fn scoring(&self, block: &QueryBlock) -> Scoring {
         Scoring {
-            scale: (self.layout.size as f32).sqrt().recip(),
+            scale: self.scale,
+            product_cap: self.soft_cap.map(|cap| cap / self.scale),
             slope: self.slopes.map_or(0.0, |slopes| slopes[block.head]),
             prefix: block.group.span.prefix as usize,
             window: self.window,
@@ -147,6 +152,8 @@ impl<'a> Heads<'a> {
 /// How dot products become scores, for one head and one block of queries.
 struct Scoring {
     scale: f32,
+    /// The soft cap on the dot products, before they are scaled.
+    product_cap: Option<f32>,
     slope: f32,
     prefix: usize,
     window: usize,

@@ -2,6 +2,8 @@
 
 use std::f32::consts::LOG2_E;
 
+use super::vectorized;
+
 /// Partial results in a reduction: enough to hide the latency of two AVX-512 additions.
 const PARTIALS: usize = 32;
 
@@ -33,6 +35,36 @@ pub fn exp<const FUSED: bool>(x: f32) -> f32 {
 #[inline(always)]
 pub fn sigmoid<const FUSED: bool>(x: f32) -> f32 {
     1.0 / (1.0 + exp::<FUSED>(-x))
+}
+
+/// Within 1e-6 of `tanh x`, relatively. Near 0 the quotient would cancel, so a series stands in.
+#[inline(always)]
+pub fn tanh<const FUSED: bool>(x: f32) -> f32 {
+    let madd = multiply_add::<FUSED>;
+    let square = x * x;
+    let series = madd(square, madd(square, -17.0 / 315.0, 2.0 / 15.0), -1.0 / 3.0);
+    let far = 1.0 - 2.0 / (1.0 + exp::<FUSED>(2.0 * x.abs()));
+    if square < 0.0625 { madd(x * square, series, x) } else { far.copysign(x) }
+}
+
+/// The slope of `cap · tanh(x / cap)` where its value is `capped`.
+#[inline(always)]
+pub fn soft_cap_slope(cap: f32, capped: f32) -> f32 {
+    let share = capped / cap;
+    1.0 - share * share
+}
+
+vectorized! {
+    /// Replaces each value by `cap · tanh(value / cap)`, and fills any `slopes` with its derivative.
+    pub fn soft_cap(cap: f32, values: &mut [f32], slopes: &mut [f32]) {
+        let inverse = cap.recip();
+        values.iter_mut().for_each(|value| *value = cap * tanh::<FUSED>(*value * inverse));
+        slopes.iter_mut().zip(values).for_each(|(slope, value)| *slope = soft_cap_slope(cap, *value));
+    }
+
+    pub fn multiply_each(values: &mut [f32], factors: &[f32]) {
+        values.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor);
+    }
 }
 
 /// One instruction, unlike `f32::max`. Keeps `so_far` if `value` is NaN.
@@ -85,6 +117,18 @@ pub fn largest(values: &[f32]) -> f32 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn tanh_is_accurate_and_keeps_special_values() {
+        for tanh in [tanh::<true>, tanh::<false>] {
+            for x in (-20_000..20_000).map(|index| (index as f32 / 5000.0 + 1e-4).powi(3)) {
+                let error = f64::from(tanh(x)) / f64::from(x).tanh() - 1.0;
+                assert!(error.abs() < 1e-6, "{x}: {error}");
+            }
+            assert_eq!([0.0, f32::NEG_INFINITY, f32::INFINITY].map(tanh), [0.0, -1.0, 1.0]);
+            assert!(tanh(f32::NAN).is_nan());
+        }
+    }
 
     #[test]
     fn exp_is_accurate_and_keeps_special_values() {

@@ -1,4 +1,4 @@
-//! The MLP's activation.
+//! Activations and gates.
 
 use anyhow::Result;
 
@@ -16,6 +16,7 @@ pub struct RawActivation {
     dx: RawView,
     cols: i32,
     gated: i32,
+    function: i32,
 }
 
 /// With the bytes of all its operands.
@@ -39,7 +40,12 @@ impl Cuda {
             dy: raw_or_absent(dy),
             dx: raw_or_absent(dx),
             cols: i32::try_from(x.cols / kind.fan_in())?,
-            gated: i32::from(kind == op::Activation::SwiGlu),
+            gated: i32::from(kind.fan_in() == 2),
+            function: match kind {
+                op::Activation::SwiGlu => 0,
+                op::Activation::Gelu | op::Activation::GeGlu => 1,
+                op::Activation::Glu => 2,
+            },
         };
         Ok((operands, bytes_of([Some(x), y, dy, dx])))
     }

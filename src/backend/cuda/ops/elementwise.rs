@@ -6,7 +6,7 @@ use super::attention::RawHeadLayout;
 use crate::backend::Matrix;
 use crate::backend::cuda::Cuda;
 use crate::backend::cuda::view::{GpuView, address_or_null, bytes_of, raw_or_absent};
-use crate::backend::op::{Pairing, Rotary, SumRows};
+use crate::backend::op::{Pairing, Rotary, SplitHeads, SumRows};
 
 impl Cuda {
     pub(super) fn zero(&mut self, x: Matrix) -> Result<()> {
@@ -51,6 +51,18 @@ impl Cuda {
         self.launch(
             self.kernel("sum_rows")?.cells(y.rows, y.cols).moving(x.bytes() + y.bytes()),
             &[&x.raw(), &(x.rows as u32), &firsts.address, &nexts, &y.raw(), &y.cols],
+        )
+    }
+
+    pub(super) fn split_heads(&mut self, op: SplitHeads) -> Result<()> {
+        let (fused, first, second) =
+            (self.view(op.fused)?, self.view(op.halves[0])?, self.view(op.halves[1])?);
+        let heads = fused.cols / op.size;
+        let grid = self.kernel("split_heads")?.cells(fused.rows, heads * op.size.div_ceil(4));
+        let sizes = [heads as i32, op.size as i32, op.inverse.into()];
+        self.launch(
+            grid.moving(2 * fused.bytes()),
+            &[&fused.raw(), &first.raw(), &second.raw(), &sizes[0], &sizes[1], &sizes[2]],
         )
     }
 

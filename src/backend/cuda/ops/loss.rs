@@ -69,6 +69,7 @@ impl Cuda {
                     &part(targets).address,
                     &part(weights).address,
                     &op.z_weight,
+                    &op.soft_cap.unwrap_or(0.0),
                     &part(losses).address,
                     &raw_or_absent(dx.and(Some(gradient))),
                     &address_or_null(row_scales),
@@ -104,6 +105,7 @@ impl Cuda {
                 &self.view(op.tokens)?.address,
                 &self.view(op.d_logits)?.raw(),
                 &op.x.cols,
+                &op.soft_cap.unwrap_or(0.0),
             ],
         )
     }

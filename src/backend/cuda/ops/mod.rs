@@ -51,10 +51,12 @@ impl Cuda {
             Op::Gather { table, rows, y } => self.gather(table, rows, y),
             Op::ScatterAdd { x, rows, table } => self.scatter_add(x, rows, table),
             Op::SumRows(op) => self.sum_rows(op),
+            Op::SplitHeads(op) => self.split_heads(op),
             Op::Quantize { x, codes, maxima } => self.quantize(x, codes, maxima),
             Op::Dequantize { weight, y } => self.dequantize(&[(weight, self.view(y)?)]),
             Op::Expand { parts, y } => self.expand(parts, y),
-            Op::Norm { norm, x, y, skip } => self.norm(norm, x, y, skip),
+            Op::Norm { norm, x, y, skip } => self.norm(norm, x, y, skip, None),
+            Op::AddNorm { norm, x, residual, y } => self.norm(norm, x, y, None, Some(residual)),
             Op::NormBackward(op) => self.norm_backward(op),
             Op::Linear { linear, y, residual } => self.linear(None, linear, y, residual),
             Op::LinearBackward { linear, dy, dx } => self.linear_backward(None, linear, dy, dx),
@@ -90,11 +92,12 @@ pub fn scratch_bytes(extents: &Extents) -> usize {
         .linears
         .iter()
         .map(|shape| Bump::measure(|bump| linear::Temporaries::new(bump, shape, tokens, dtype)));
+    let most_heads = extents.heads.iter().map(|layout| layout.heads).fold(1, usize::max);
     let others = [
         Bump::measure(|bump| loss::LogitChunk::new(bump, tokens, vocabulary, dtype)),
         attention::scratch_bytes(extents),
         // No norm has more runs than that of the query heads.
-        Bump::measure(|bump| norm::temporaries(bump, tokens * extents.heads.heads)),
+        Bump::measure(|bump| norm::temporaries(bump, tokens * most_heads)),
         extents.delta_rule.map_or(0, |layout| delta::scratch_bytes(layout, tokens, dtype)),
         optimizer::LEAST_SCRATCH_BYTES,
     ];

@@ -19,6 +19,7 @@ struct RawNorm {
     centered: i32,
     warp_per_run: i32,
     epsilon: f32,
+    weight_offset: f32,
 }
 
 impl RawNorm {
@@ -85,6 +86,7 @@ impl Cuda {
             centered: i32::from(norm.kind == NormKind::Layer),
             warp_per_run: i32::from(width <= WIDEST_FOR_A_WARP),
             epsilon: norm.epsilon,
+            weight_offset: norm.kind.weight_offset(),
         })
     }
 
@@ -94,14 +96,16 @@ impl Cuda {
         x: Matrix,
         y: Matrix,
         skip: Option<(Matrix, f32)>,
+        residual: Option<Matrix>,
     ) -> Result<()> {
         let norm = self.norm_operands(norm, x)?;
         let (skip, skip_scale) = skip.unzip();
-        let (y, skip) = (self.view(y)?, self.optional(skip)?);
-        let bytes = bytes_of([Some(self.view(x)?), Some(y), skip]);
+        let (y, skip, residual) = (self.view(y)?, self.optional(skip)?, self.optional(residual)?);
+        let skip_scale = skip_scale.unwrap_or_default();
+        let bytes = bytes_of([Some(self.view(x)?), Some(y), skip, residual]);
         self.launch(
             norm.grid(self.kernel("norm_forward")?).moving(bytes),
-            &[&norm, &y.raw(), &raw_or_absent(skip), &skip_scale.unwrap_or_default(), &0u64],
+            &[&norm, &raw_or_absent(residual), &y.raw(), &raw_or_absent(skip), &skip_scale, &0u64],
         )
     }
 
@@ -122,7 +126,7 @@ impl Cuda {
                 self.in_scratch(|bump| temporaries(bump, norm.runs as usize))?;
             let absent = RawView::default();
             let grid = norm.grid(self.kernel("norm_forward")?);
-            self.launch(grid, &[&norm, &absent, &absent, &0f32, &statistics])?;
+            self.launch(grid, &[&norm, &absent, &absent, &absent, &0f32, &statistics])?;
             self.column_gradients(norm, &gradients, statistics, sums, [d_weight, d_bias])?;
         }
         let (x, dx_copy) = (self.view(op.x)?, self.optional(op.dx_copy)?);

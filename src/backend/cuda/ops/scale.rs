@@ -1,4 +1,4 @@
-//! Multiplication by DoRA's gains, or by a dropout mask as a pass of its own; DoRA's row lengths.
+//! Element-wise factors, and DoRA's row lengths.
 
 use anyhow::Result;
 
@@ -22,7 +22,7 @@ impl RawMask {
     }
 }
 
-/// Gains if there are magnitudes, else the mask's factors, else 1.
+/// Whichever is present, or else `constant`.
 #[repr(C)]
 #[derive(Default)]
 struct RawFactors {
@@ -31,6 +31,11 @@ struct RawFactors {
     mask: RawMask,
     dropped: f32,
     kept: f32,
+    positions: u64,
+    interval: u32,
+    beta: f32,
+    soft_cap: f32,
+    constant: f32,
 }
 
 impl Cuda {
@@ -44,11 +49,25 @@ impl Cuda {
     }
 
     pub(super) fn scale(&mut self, op: Scale) -> Result<()> {
-        let mut factors = RawFactors::default();
-        if let Factor::Gains(gains) = op.factor {
-            factors.magnitudes = self.view(gains.magnitudes.value)?.address;
-            factors.lengths = self.view(gains.lengths)?.address;
-        } else if let Some((dropout, [dropped, kept])) = op.factor.mask() {
+        let mut factors = RawFactors { constant: 1.0, ..RawFactors::default() };
+        match op.factor {
+            Factor::Constant(constant) => factors.constant = constant,
+            Factor::Position { positions, beta, interval } => {
+                factors = RawFactors {
+                    positions: self.view(positions)?.address,
+                    beta,
+                    interval,
+                    ..factors
+                };
+            }
+            Factor::SoftCap(cap) => factors.soft_cap = cap,
+            Factor::Gains(gains) => {
+                factors.magnitudes = self.view(gains.magnitudes.value)?.address;
+                factors.lengths = self.view(gains.lengths)?.address;
+            }
+            Factor::One | Factor::Dropout(_) | Factor::Remainder(_) => {}
+        }
+        if let Some((dropout, [dropped, kept])) = op.factor.mask() {
             factors = RawFactors { mask: self.mask(Some(dropout))?, dropped, kept, ..factors };
         }
         let bias = raw_or_absent(self.optional(op.bias)?);
@@ -64,7 +83,7 @@ impl Cuda {
         addend: Option<GpuView>,
         y: GpuView,
     ) -> Result<()> {
-        let factors = RawFactors { mask, kept: 1.0, ..RawFactors::default() };
+        let factors = RawFactors { mask, kept: 1.0, constant: 1.0, ..RawFactors::default() };
         self.scale_by(x, factors, RawView::default(), addend, y)
     }
 

@@ -33,7 +33,7 @@ struct HopperTrial {
 }
 
 impl HopperTrial {
-    fn new(bump: &mut Bump, Variant { dtype, size }: Variant) -> Self {
+    fn new(bump: &mut Bump, Variant { dtype, size, .. }: Variant) -> Self {
         let layout = HeadLayout { heads: 2, kv_heads: 1, size, interleaved: false };
         let [qkv, d_qkv] = [(); 2].map(|()| bump.matrix(TOKENS, layout.width(), dtype));
         let [out, d_out] = [(); 2].map(|()| bump.matrix(TOKENS, layout.heads * size, dtype));
@@ -51,6 +51,8 @@ impl HopperTrial {
             slopes: None,
             layout,
             window: Some(WINDOW),
+            scale: layout.default_scale(),
+            soft_cap: None,
             cached: 0,
             backward: None,
             resident_blocks: BLOCKS,

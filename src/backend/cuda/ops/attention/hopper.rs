@@ -22,7 +22,11 @@ pub fn is_hopper(kernel: &Kernel) -> bool {
 
 /// Hopper's kernels pad no head.
 pub fn variant(HeadLayout { size, .. }: HeadLayout, dtype: DType) -> Option<Variant> {
-    (dtype != DType::F32 && matches!(size, 64 | 128)).then_some(Variant { dtype, size })
+    (dtype != DType::F32 && matches!(size, 64 | 128)).then_some(Variant {
+        dtype,
+        size,
+        capped: false,
+    })
 }
 
 /// For each [`AttentionPass`], Hopper's kernel if it is to be used.
@@ -74,8 +78,8 @@ impl Hopper {
 impl Cuda {
     /// Makes the run's own comparison now, so that no step has to.
     pub(in crate::backend::cuda) fn choose_attention(&mut self, extents: &Extents) -> Result<()> {
-        let variant = variant(extents.heads, extents.dtype);
-        variant.map_or(Ok(()), |variant| self.hopper_kernels(variant).map(drop))
+        let mut variants = extents.heads.iter().filter_map(|&heads| variant(heads, extents.dtype));
+        variants.try_for_each(|variant| self.hopper_kernels(variant).map(drop))
     }
 
     /// `None` if the job is for the general kernels.
@@ -84,7 +88,8 @@ impl Cuda {
         job: &AttentionJob,
         pass: AttentionPass,
     ) -> Result<Option<&'static Kernel>> {
-        let suits = job.slopes.is_none() && job.cached == 0 && job.alignment() == 16;
+        let plain_scores = job.slopes.is_none() && job.soft_cap.is_none();
+        let suits = plain_scores && job.cached == 0 && job.alignment() == 16;
         let variant = variant(job.layout, job.qkv.dtype).filter(|_| suits);
         variant.map_or(Ok(None), |variant| Ok(self.hopper_kernels(variant)?[pass as usize]))
     }

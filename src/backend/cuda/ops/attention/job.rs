@@ -28,20 +28,21 @@ impl AttentionPass {
 pub struct Variant {
     pub dtype: DType,
     pub size: usize,
+    pub capped: bool,
 }
 
 impl Variant {
     pub fn padded(layout: HeadLayout, dtype: DType) -> Self {
-        Self { dtype, size: layout.size.next_power_of_two().max(64) }
+        Self { dtype, size: layout.size.next_power_of_two().max(64), capped: false }
     }
 }
 
 impl fmt::Display for Variant {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.dtype {
-            DType::F32 => write!(out, "{}", self.size),
-            dtype => write!(out, "{}.{}", type_name(dtype), self.size),
+        if self.dtype != DType::F32 {
+            write!(out, "{}.", type_name(self.dtype))?;
         }
+        write!(out, "{}{}", self.size, if self.capped { ".capped" } else { "" })
     }
 }
 
@@ -54,6 +55,8 @@ pub struct AttentionJob {
     pub slopes: Option<GpuView>,
     pub layout: HeadLayout,
     pub window: Option<usize>,
+    pub scale: f32,
+    pub soft_cap: Option<f32>,
     pub cached: usize,
     pub backward: Option<BackwardJob>,
     /// The most blocks of a kernel whose blocks stay resident.
@@ -75,7 +78,7 @@ pub struct BackwardJob {
 
 impl AttentionJob {
     pub fn variant(&self) -> Variant {
-        Variant::padded(self.layout, self.qkv.dtype)
+        Variant { capped: self.soft_cap.is_some(), ..Variant::padded(self.layout, self.qkv.dtype) }
     }
 
     /// Tiles of `rows` tokens that cover any mix of lengths.
@@ -107,7 +110,8 @@ impl AttentionJob {
             cached: self.cached as i32,
             window: self.window.unwrap_or(usize::MAX).min(self.qkv.rows) as i32,
             alignment: self.alignment(),
-            scale: (self.layout.size as f32).sqrt().recip(),
+            scale: self.scale,
+            product_cap: self.soft_cap.map_or(0.0, |cap| cap / self.scale),
         }
     }
 
@@ -153,6 +157,7 @@ pub struct RawAttention {
     window: i32,
     alignment: u32,
     scale: f32,
+    product_cap: f32,
 }
 
 #[repr(C)]

@@ -28,9 +28,13 @@ fn temporaries(bump: &mut Bump, tokens: usize, layout: HeadLayout, dtype: DType)
 }
 
 /// The scratch memory that attention needs.
-pub fn scratch_bytes(&Extents { tokens, heads, dtype, .. }: &Extents) -> usize {
-    let backward = Bump::measure(|bump| temporaries(bump, tokens, heads, dtype));
-    backward.max(hopper::variant(heads, dtype).map_or(0, comparison::scratch_bytes))
+pub fn scratch_bytes(extents: &Extents) -> usize {
+    let &Extents { tokens, dtype, .. } = extents;
+    let of_layout = |&heads: &HeadLayout| {
+        let backward = Bump::measure(|bump| temporaries(bump, tokens, heads, dtype));
+        backward.max(hopper::variant(heads, dtype).map_or(0, comparison::scratch_bytes))
+    };
+    extents.heads.iter().map(of_layout).fold(0, usize::max)
 }
 
 impl Cuda {
@@ -84,6 +88,8 @@ impl Cuda {
             slopes: self.optional(op.slopes)?,
             layout: op.layout,
             window: op.window,
+            scale: op.scale,
+            soft_cap: op.soft_cap,
             cached,
             backward: None,
             resident_blocks: self.multiprocessors,
@@ -118,7 +124,7 @@ impl Cuda {
     ) -> Result<()> {
         let (attention, gradients, splits) = (job.attention(), job.gradients(), job.splits());
         let all: [&dyn std::any::Any; 3] = [&attention, &gradients, &splits];
-        let Variant { dtype, size } = job.variant();
+        let Variant { dtype, size, .. } = job.variant();
         let (arguments, heads) = match pass {
             AttentionPass::Forward => (&all[..1], job.layout.heads),
             AttentionPass::Queries => (&all[..2], job.layout.heads),
@@ -128,7 +134,7 @@ impl Cuda {
         let tiles = job.slots(kernel.tile) * heads;
         let grid = match dtype == DType::F32 {
             true => kernel.tiles(job.slots(1), heads),
-            false if pass == AttentionPass::Keys => kernel.blocks(tiles, size.div_ceil(128)),
+            false if pass == AttentionPass::Keys && size == 256 => kernel.blocks(tiles, 2),
             false => kernel.blocks(tiles, 1),
         };
         // Each pass is credited with two products. What the backward ones make again does not count.

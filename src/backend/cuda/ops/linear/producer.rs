@@ -23,6 +23,7 @@ struct RmsNorm {
     width: i32,
     group_size: i32,
     epsilon: f32,
+    weight_offset: f32,
 }
 
 pub struct Producer {
@@ -54,7 +55,7 @@ impl Cuda {
             Op::Norm { norm, x, y, skip: None }
                 if y == linear.x
                     && x.dtype == DType::F32
-                    && norm.kind == NormKind::Rms
+                    && norm.kind != NormKind::Layer
                     && norm.bias.is_none()
                     && norm.weight.value.cols == x.cols =>
             {
@@ -65,6 +66,7 @@ impl Cuda {
                     width: i32::try_from(x.cols)?,
                     group_size: group_size(x.cols, self.kernel("norm_forward")?) as i32,
                     epsilon: norm.epsilon,
+                    weight_offset: norm.kind.weight_offset(),
                 };
                 let bytes = self.view(x)?.bytes() + self.view(y)?.bytes();
                 (Producer::new("norm_project", (operands, bytes)), x, Some(norm.weight.value))
