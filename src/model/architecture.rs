@@ -113,6 +113,8 @@ impl Prequantized {
 pub enum Role {
     Embedding,
     Head,
+    /// An embedding that belongs to a body.
+    Lookup,
     /// The matrix of a projection inside a layer.
     Linear,
     Bias,
@@ -171,7 +173,11 @@ impl BaseTensor {
     /// Any other tensor is one piece.
     pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> {
         const PIECE: usize = 1 << 22;
-        let step = if self.is_table() { PIECE.div_ceil(self.cols) } else { self.rows };
+        let step = if self.is_table() || self.role == Role::Lookup {
+            PIECE.div_ceil(self.cols)
+        } else {
+            self.rows
+        };
         (0..self.rows).step_by(step).map(move |start| start..self.rows.min(start + step))
     }
 
@@ -257,9 +263,13 @@ impl Architecture {
         self.layers[layer].iter().flat_map(|block| block.body.linears()).flatten()
     }
 
-    /// The full name of a module inside a layer.
+    /// The full name of a layer's module. One whose name starts with a dot lies beside the layers.
     pub fn in_layer(&self, layer: usize, module: &str) -> String {
-        format!("{}.{layer}.{module}", self.modules.layers)
+        let layers = self.modules.layers;
+        match layers.rsplit_once('.').filter(|_| module.starts_with('.')) {
+            Some((parent, _)) => format!("{parent}{module}"),
+            None => format!("{layers}.{layer}.{module}"),
+        }
     }
 
     pub(super) fn parameter_tensor(&self, layer: usize, tensor: &ParameterTensor) -> BaseTensor {
@@ -299,7 +309,7 @@ impl Architecture {
             let layer = Some(index);
             // Checkpoints hold the trained values in this order.
             let outer =
-                blocks.iter().flat_map(|block| [block.norm].into_iter().chain(block.post_norm));
+                blocks.iter().flat_map(|block| block.norm.into_iter().chain(block.post_norm));
             let inner = blocks.iter().flat_map(|block| block.body.norms());
             for (name, width) in outer.map(|name| (name, *hidden)).chain(inner) {
                 tensors.extend(norm(self.in_layer(index, name), layer, width));
@@ -316,7 +326,11 @@ impl Architecture {
                 tensors.push(tensor(Role::Linear, outputs, inputs));
                 tensors.extend(bias.then(|| tensor(Role::Bias, 1, outputs)));
             }
-            let parameters = blocks.iter().flat_map(|block| block.body.parameters());
+            for (name, rows, cols) in blocks.iter().flat_map(|block| block.body.tables()) {
+                let module = self.in_layer(index, name);
+                tensors.push(BaseTensor { module, role: Role::Lookup, layer, rows, cols });
+            }
+            let parameters = blocks.iter().flat_map(Block::parameters);
             tensors.extend(parameters.map(|tensor| self.parameter_tensor(index, &tensor)));
         }
         tensors.extend(norm(modules.final_norm.to_owned(), None, *hidden));

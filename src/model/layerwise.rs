@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::decoder::{Capacity, Decoder, Passes, project_to_logits};
 use super::trainable::unit_row_norm;
 use super::weights::Assembler;
-use super::{Architecture, BaseTensor, Model, Part, Spec, Storage, Trained};
+use super::{Architecture, BaseTensor, Model, Part, Role, Spec, Storage, Trained};
 use crate::backend::op::Parameter;
 use crate::backend::{DType, Device, Matrix, Op, Purpose};
 
@@ -49,15 +49,19 @@ pub fn logits(
     let tensors = architecture.tensors();
     let (embedding, head) = (&tensors[0], &tensors[tensors.len() - 1]);
 
-    let mut stream = Vec::new();
-    for row in ids.iter().map(|&id| id as usize) {
-        let values = source.read(device, embedding, row..row + 1)?.base;
-        stream.extend(values.iter().map(|value| value * architecture.embedding_scale));
-    }
+    let rows_of = |device: &mut Device, table| {
+        let row = |&id: &u32| Ok(source.read(device, table, id as usize..id as usize + 1)?.base);
+        ids.iter().map(row).collect::<Result<Vec<_>>>().map(|rows| rows.concat())
+    };
+    let mut stream = rows_of(device, embedding)?;
+    stream.iter_mut().for_each(|value| *value *= architecture.embedding_scale);
     let place = |device: &mut Device, layer| {
         let mut assembler = Assembler::new(architecture, &spec);
         for tensor in tensors.iter().filter(|tensor| tensor.layer == layer && !tensor.is_table()) {
-            let Values { base, factors } = source.read(device, tensor, 0..tensor.rows)?;
+            let Values { base, factors } = match tensor.role {
+                Role::Lookup => Values { base: rows_of(device, tensor)?, factors: None },
+                _ => source.read(device, tensor, 0..tensor.rows)?,
+            };
             let mut parts = vec![(Part::Base, base, tensor.cols)];
             if let Some([a, b]) = factors {
                 let rank = b.len() / tensor.rows;
@@ -71,6 +75,7 @@ pub fn logits(
     };
     for index in 0..architecture.layers.len() {
         model.weights.layers[index] = place(device, Some(index))?.layer(index);
+        model.read_scales(device, index)?;
         decoder.apply_layer(device, &model, index, ids, &mut stream)?;
         free_staging(device)?;
     }

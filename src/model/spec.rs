@@ -250,6 +250,14 @@ impl Spec {
         }
         let resized = spec.vocabulary.filter(|&size| size != architecture.vocabulary);
         architecture.vocabulary = resized.unwrap_or(architecture.vocabulary);
+        let mut tables = architecture.layers.iter().flatten().flat_map(|block| block.body.tables());
+        if let Some((name, rows, _)) = tables.find(|&(_, rows, _)| rows < architecture.vocabulary) {
+            bail!(
+                "{} tokens do not fit the {rows} rows of this model's {}; use tokens that it has already",
+                architecture.vocabulary,
+                short_name(name)
+            );
+        }
         if let Trained::Adapter(lora) = &mut spec.trained {
             lora.check(architecture)?;
             lora.settle_tables(architecture, resized.is_some());

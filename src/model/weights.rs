@@ -57,13 +57,16 @@ impl Weights {
 
 #[derive(Clone, Debug)]
 pub struct BlockWeights {
-    pub norm: Norm,
+    pub norm: Option<Norm>,
     pub post_norm: Option<Norm>,
+    /// The last of `parameters`, as [`Model::read_scales`] found it.
+    pub scale: Option<f32>,
     /// In the order in which the body lists them.
     pub linears: Vec<LinearWeights>,
     pub norms: Vec<Norm>,
     /// `F32 [rows, cols]`.
     pub parameters: Vec<Parameter>,
+    pub tables: Vec<Parameter>,
 }
 
 #[derive(Clone, Debug)]
@@ -157,6 +160,16 @@ impl Model {
             Destination::Frozen(view) => tensor.is_float32().then_some(view),
             Destination::Quantized(_) => None,
         }
+    }
+
+    /// Brings a layer's scales to the host, once they are loaded.
+    pub(super) fn read_scales(&mut self, device: &mut Device, layer: usize) -> Result<()> {
+        for block in &mut self.weights.layers[layer] {
+            if let Some((scale, stored)) = block.scale.as_mut().zip(block.parameters.last()) {
+                device.download_into(stored.value, std::slice::from_mut(scale))?;
+            }
+        }
+        Ok(())
     }
 
     /// For each layer, the first that has the same blocks, held and trained in the same way.
@@ -271,11 +284,15 @@ impl<'a> Assembler<'a> {
             self.base(&tensor.module, tensor.role)
         };
         let block = |block: &Block| BlockWeights {
-            norm: norm(block.norm),
+            norm: block.norm.map(norm),
+            scale: block.scale.map(|_| 1.0),
+            tables: (block.body.tables().into_iter())
+                .map(|(name, ..)| self.base(&in_layer(name), Role::Lookup))
+                .collect(),
             post_norm: block.post_norm.map(norm),
             linears: block.body.linears().into_iter().map(linear).collect(),
             norms: block.body.norms().into_iter().map(|(name, _)| norm(name)).collect(),
-            parameters: block.body.parameters().into_iter().map(parameter).collect(),
+            parameters: block.parameters().into_iter().map(parameter).collect(),
         };
         self.architecture.layers[index].iter().map(block).collect()
     }

@@ -63,6 +63,11 @@ pub struct Scale {
 }
 
 impl Scale {
+    /// `y += x`
+    pub fn add(x: Matrix, y: Matrix) -> Self {
+        Self { x, factor: Factor::One, bias: None, addend: Some(y), y }
+    }
+
     pub fn in_place(x: Matrix, factor: Factor) -> Self {
         Self { x, factor, bias: None, addend: None, y: x }
     }

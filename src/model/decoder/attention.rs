@@ -7,11 +7,11 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
-use super::Passes;
 use super::block::{BlockPass, Body, norm_backward};
 use super::linear::{Input, LinearPass, Output};
 use super::memory::Lifetime;
 use super::positions::Positions;
+use super::{KeyValueSharing, Passes};
 use crate::backend::op::{
     Activation, Attention, Factor, HeadLayout, Norm, NormKind, Parameter, Rotary, Scale, SplitHeads,
 };
@@ -35,6 +35,9 @@ pub struct SelfAttention {
     pub head_norms: Option<[&'static str; 2]>,
     /// Whether each value head has an RMS norm, which has no weight.
     pub value_norm: bool,
+    /// Whether the keys, before their norm, are the values too.
+    pub keys_are_values: bool,
+    pub sharing: Option<KeyValueSharing>,
     pub output: LinearModule,
 }
 
@@ -51,7 +54,8 @@ impl Body for SelfAttention {
     }
 
     fn norms(&self) -> Vec<(&'static str, usize)> {
-        self.head_norms.into_iter().flatten().map(|name| (name, self.heads.size)).collect()
+        let names = self.head_norms.into_iter().flatten().take(1 + usize::from(self.has_keys()));
+        names.map(|name| (name, self.heads.size)).collect()
     }
 
     /// Two products forward and four backward, for each query and key that meet.
@@ -79,11 +83,17 @@ impl Body for SelfAttention {
             let gates = self.halves(self.gates_and_out(block))[0].top(block.rows());
             self.split_gates(device, projected, of_rows, gates, false)?;
         } else {
-            qkv.forward(device, input, Output::to(of_rows))?;
+            qkv.forward(device, input, Output::to(self.projected_part(of_rows)))?;
+        }
+        if let Some([x, y]) = self.keys_as_values(of_rows) {
+            device.run(Op::Convert { x, y })?;
         }
         for (norm, raw, heads) in self.head_norms(device, block, of_rows)? {
             device.run(Op::Convert { x: heads, y: raw })?;
             device.run(Op::Norm { norm, x: raw, y: heads, skip: None })?;
+        }
+        if let Some(sharing) = self.sharing {
+            sharing.forward(device, block, self.keys_and_values(of_rows))?;
         }
         if let Some(prefixes) = prefixes {
             device.run(prefixes.to_tokens(of_rows, of_tokens))?;
@@ -133,11 +143,17 @@ impl Body for SelfAttention {
         if let Some(prefixes) = prefixes {
             device.run(prefixes.to_tokens_backward(d_qkv, d_rows))?;
         }
+        if let Some(sharing) = self.sharing {
+            sharing.backward(device, block, self.keys_and_values(d_rows))?;
+        }
         for (norm, raw, d_heads) in self.head_norms(device, block, d_rows)? {
             device.run(norm_backward(norm, raw, d_heads, d_heads))?;
         }
+        if let Some([d_keys, d_values]) = self.keys_as_values(d_rows) {
+            device.run(Op::Scale(Scale::add(d_values, d_keys)))?;
+        }
         if !self.gated {
-            return qkv.backward(device, input, d_rows, dx);
+            return qkv.backward(device, input, self.projected_part(d_rows), dx);
         }
         let d_projected = self.projected(block, "d_projected");
         self.split_gates(device, d_projected, d_rows, d_gates, true)?;
@@ -163,6 +179,8 @@ impl SelfAttention {
             gated: false,
             head_norms: None,
             value_norm: false,
+            keys_are_values: false,
+            sharing: None,
             output,
         }
     }
@@ -248,7 +266,7 @@ impl SelfAttention {
         let keys = self.heads.key_col(0)..self.heads.value_col(0);
         let mut norms =
             Vec::from_iter(block.weights.norms.iter().copied().zip([0..keys.start, keys.clone()]));
-        if self.value_norm {
+        if self.value_norm && self.has_keys() {
             // Zero-centred weights of 0 are no weights.
             let zeros = block.buffer(Lifetime::Scratch, "zeros", (1, self.heads.size), DType::F32);
             device.run(Op::Zero(zeros))?;
@@ -266,6 +284,26 @@ impl SelfAttention {
             (norm, raw.slice_cols(cols.clone()), qkv.slice_cols(cols))
         };
         Ok(norms.into_iter().map(place).collect())
+    }
+
+    fn has_keys(&self) -> bool {
+        !matches!(self.sharing, Some(KeyValueSharing::Reuses { .. }))
+    }
+
+    /// The columns that this layer has projections for.
+    fn projected_part(&self, qkv: Matrix) -> Matrix {
+        qkv.slice_cols(0..self.qkv.iter().map(|module| module.outputs).sum())
+    }
+
+    fn keys_and_values(&self, qkv: Matrix) -> Matrix {
+        qkv.slice_cols(self.heads.key_col(0)..qkv.cols)
+    }
+
+    /// The keys and the values, if the one are copied to the other.
+    fn keys_as_values(&self, qkv: Matrix) -> Option<[Matrix; 2]> {
+        let [keys, values] = [self.heads.key_col(0), self.heads.value_col(0)];
+        let copied = self.keys_are_values && self.has_keys();
+        copied.then(|| [keys..values, values..qkv.cols].map(|cols| qkv.slice_cols(cols)))
     }
 
     fn like_qkv(&self, block: &BlockPass<'_>, name: &'static str, rows: usize) -> Matrix {

@@ -1,4 +1,4 @@
-//! A layer is a list of residual blocks: `x + post_norm(body(norm(x)))`, where the second norm is
+//! A layer is a list of residual blocks: `x + post_norm(body(norm(x)))`, where either norm is
 //! optional. A new kind of body is a file beside `mlp.rs`, and a line in [`AnyBody`].
 
 use std::ops::Deref;
@@ -8,17 +8,19 @@ use anyhow::Result;
 use super::buffers::Buffers;
 use super::linear::{Input, LinearPass, Output};
 use super::memory::{BufferName, LayerMemory, Lifetime};
-use super::{GatedDeltaNet, Mlp, Pass, SelfAttention};
-use crate::backend::op::{Norm, NormBackward, Skip};
+use super::{GatedDeltaNet, Mlp, Pass, PerLayerGate, PerLayerInputs, SelfAttention};
+use crate::backend::op::{Factor, Norm, NormBackward, Scale, Skip};
 use crate::backend::{DType, Device, Matrix, Op};
 use crate::model::{BlockWeights, LinearModule, Model, ParameterTensor, Residual};
 
 /// The names are those of modules inside a layer.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Block {
-    pub norm: &'static str,
+    pub norm: Option<&'static str>,
     pub body: AnyBody,
     pub post_norm: Option<&'static str>,
+    /// A stored number that multiplies the stream after this block.
+    pub scale: Option<&'static str>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +28,8 @@ pub enum AnyBody {
     Attention(SelfAttention),
     Delta(GatedDeltaNet),
     Mlp(Mlp),
+    PerLayerGate(PerLayerGate),
+    PerLayerInputs(PerLayerInputs),
 }
 
 impl Deref for AnyBody {
@@ -36,6 +40,8 @@ impl Deref for AnyBody {
             Self::Attention(body) => body,
             Self::Delta(body) => body,
             Self::Mlp(body) => body,
+            Self::PerLayerGate(body) => body,
+            Self::PerLayerInputs(body) => body,
         }
     }
 }
@@ -53,6 +59,11 @@ pub trait Body {
     }
 
     fn parameters(&self) -> Vec<ParameterTensor> {
+        Vec::new()
+    }
+
+    /// Embeddings of its own, each with its rows and columns.
+    fn tables(&self) -> Vec<(&'static str, usize, usize)> {
         Vec::new()
     }
 
@@ -82,8 +93,14 @@ pub trait Body {
 }
 
 impl Block {
-    pub fn new(norm: &'static str, body: AnyBody) -> Self {
-        Self { norm, body, post_norm: None }
+    pub fn new(norm: impl Into<Option<&'static str>>, body: AnyBody) -> Self {
+        Self { norm: norm.into(), body, post_norm: None, scale: None }
+    }
+
+    /// Those of the body, and then the scale.
+    pub fn parameters(&self) -> Vec<ParameterTensor> {
+        let scale = |name| ParameterTensor { is_buffer: true, ..ParameterTensor::new(name, &[1]) };
+        self.body.parameters().into_iter().chain(self.scale.map(scale)).collect()
     }
 }
 
@@ -103,7 +120,9 @@ impl<'a> LayerPass<'a> {
         let last = to_output.then(|| self.buffers.stream(self.index + 1).top(self.pass.rows));
         let mut blocks = self.blocks().peekable();
         while let Some(block) = blocks.next() {
-            block.forward(device, blocks.peek().map(BlockPass::stream).or(last))?;
+            let output = blocks.peek().map(BlockPass::stream).or(last);
+            block.forward(device, output)?;
+            output.into_iter().try_for_each(|stream| block.scale(device, stream))?;
         }
         Ok(())
     }
@@ -158,22 +177,37 @@ impl BlockPass<'_> {
         let d_stream = self.layer.buffers.d_stream.top(rows);
         let dx_copy = self.layer.buffers.d_stream_copy.map(|copy| copy.top(rows));
         let mut dy = dx_copy.unwrap_or(d_stream);
+        self.scale(device, d_stream)?;
         if let Some(norm) = self.weights.post_norm {
             dy = self.scratch("d_output", rows, hidden);
             device.run(norm_backward(norm, self.body_output(), d_stream, dy))?;
+        } else if let Some(copy) = dx_copy {
+            self.scale(device, copy)?;
         }
         let norm = self.weights.norm;
-        let d_input =
-            (to_input || norm.is_trained()).then(|| self.scratch("d_input", rows, hidden));
+        let wanted = to_input || norm.is_some_and(|norm| norm.is_trained());
+        let d_input = wanted.then(|| self.scratch("d_input", rows, hidden));
         self.body.backward(device, self, self.input(None), dy, d_input)?;
 
         let Some(dy) = d_input else { return Ok(()) };
+        let Some(norm) = norm else {
+            device.run(Op::Scale(Scale::add(dy, d_stream)))?;
+            return dx_copy
+                .into_iter()
+                .try_for_each(|y| device.run(Op::Convert { x: d_stream, y }));
+        };
         let skip = match self.layer.model.architecture.residual {
             Residual::PreNorm => Skip::Around,
             Residual::ScaledNorm(alpha) => Skip::Through(alpha),
         };
         let x = self.stream();
         device.run(Op::NormBackward(NormBackward { norm, x, dy, skip, dx: d_stream, dx_copy }))
+    }
+
+    /// Also the backward pass.
+    fn scale(&self, device: &mut Device, stream: Matrix) -> Result<()> {
+        let Some(scale) = self.weights.scale else { return Ok(()) };
+        device.run(Op::Scale(Scale::in_place(stream, Factor::Constant(scale))))
     }
 
     /// The residual stream as it enters this block.
@@ -186,8 +220,11 @@ impl BlockPass<'_> {
     }
 
     fn input(&self, skip: Option<(Matrix, f32)>) -> Input {
-        let first = LinearPass::new(self, 0);
-        first.cheap_input(|y| Op::Norm { norm: self.weights.norm, x: self.stream(), y, skip })
+        let x = self.stream();
+        LinearPass::new(self, 0).cheap_input(|y| match self.weights.norm {
+            Some(norm) => Op::Norm { norm, x, y, skip },
+            None => Op::Convert { x, y },
+        })
     }
 
     /// In float32, because a model that norms it may have let it grow past what fp16 holds.
@@ -213,6 +250,18 @@ impl BlockPass<'_> {
     /// Holds its values within one pass through the layer, in the compute type.
     pub(super) fn scratch(&self, name: impl Into<BufferName>, rows: usize, cols: usize) -> Matrix {
         self.buffer(Lifetime::Scratch, name, (rows, cols), self.layer.model.spec.compute)
+    }
+
+    /// Memory that several layers use, each naming the same `owner` among them. It holds its values
+    /// through a pass in both directions.
+    pub(super) fn shared(
+        &self,
+        name: &'static str,
+        owner: usize,
+        shape: (usize, usize),
+        dtype: DType,
+    ) -> Matrix {
+        self.layer.memory.buffer((Lifetime::Shared, owner, name.into()), shape, dtype)
     }
 
     /// The same name gives the same memory, and belongs to this block alone.

@@ -25,6 +25,8 @@ pub(super) enum Lifetime {
     Saved,
     /// From one piece of a generated sequence to the next.
     Cache,
+    /// A whole pass, in all layers.
+    Shared,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,7 +42,7 @@ impl From<&'static str> for BufferName {
     }
 }
 
-/// With the number of the block in its layer.
+/// With the number of the block in its layer, or that of the layer that owns a shared buffer.
 type BufferKey = (Lifetime, usize, BufferName);
 
 pub(super) struct PlannedBuffer {
@@ -56,7 +58,7 @@ pub(super) enum LayerMemory<'a> {
     /// Each buffer gets an id of its own, counting down from the highest.
     Traced(&'a RefCell<Vec<PlannedBuffer>>),
     /// With the start of the memory of each lifetime.
-    Planned(&'a [PlannedBuffer], BufferId, [usize; 3]),
+    Planned(&'a [PlannedBuffer], BufferId, [usize; 4]),
 }
 
 impl LayerMemory<'_> {
@@ -86,10 +88,11 @@ impl LayerMemory<'_> {
     }
 }
 
-/// One allocation, because a GPU rounds each up: the scratch memory, then what each layer keeps.
+/// One allocation, because a GPU rounds each up: scratch memory, shared buffers, and what each layer
+/// keeps.
 pub(super) struct Activations {
     pub whole: BufferId,
-    layers: Vec<(Rc<[PlannedBuffer]>, [usize; 3])>,
+    layers: Vec<(Rc<[PlannedBuffer]>, [usize; 4])>,
 }
 
 impl Activations {
@@ -101,9 +104,23 @@ impl Activations {
         least_scratch: usize,
     ) -> Result<Self> {
         let mut plans: Vec<Rc<[PlannedBuffer]>> = Vec::new();
+        let mut shared: Vec<(BufferKey, usize)> = Vec::new();
         for (index, twin) in model.first_layers_alike().into_iter().enumerate() {
-            let known = plans.get(twin).cloned();
-            plans.push(known.map_or_else(|| plan_layer(device, model, index, buffers), Ok)?);
+            let owns_nothing = |plan: &&Rc<[PlannedBuffer]>| {
+                plan.iter().all(|it| (it.key.0, it.key.1) != (Lifetime::Shared, twin))
+            };
+            if let Some(known) = plans.get(twin).filter(owns_nothing) {
+                plans.push(known.clone());
+                continue;
+            }
+            let mut plan = plan_layer(device, model, index, buffers)?;
+            for buffer in plan.iter_mut().filter(|it| it.key.0 == Lifetime::Shared) {
+                let known = shared.iter().position(|&(key, _)| key == buffer.key);
+                buffer.offset =
+                    Some(shared[..known.unwrap_or(shared.len())].iter().map(|it| it.1).sum());
+                shared.extend(known.is_none().then_some((buffer.key, buffer.bytes)));
+            }
+            plans.push(plan.into());
         }
         let most = |plans: &[Rc<[PlannedBuffer]>], lifetime| {
             let all = plans.iter().flat_map(|plan| plan.iter()).filter(|it| it.key.0 == lifetime);
@@ -111,15 +128,16 @@ impl Activations {
         };
         // The recomputed layers save into the memory of the first one that is not. The backward pass
         // reaches them after that one, when it is free again.
-        let sharing = buffers.capacity.recomputed(plans.len()) + 1;
-        let shared = most(&plans, Lifetime::Scratch).max(least_scratch);
-        let mut end = shared + most(&plans[..sharing], Lifetime::Saved);
+        let together = buffers.capacity.recomputed(plans.len()) + 1;
+        let scratch = most(&plans, Lifetime::Scratch).max(least_scratch);
+        let first_saved = scratch + most(&plans, Lifetime::Shared);
+        let mut end = first_saved + most(&plans[..together], Lifetime::Saved);
         let mut layers = Vec::new();
         for (index, plan) in plans.chunks(1).enumerate() {
-            let saved = if index < sharing { shared } else { end };
+            let saved = if index < together { first_saved } else { end };
             let cache = end.max(saved + most(plan, Lifetime::Saved));
             end = cache + most(plan, Lifetime::Cache);
-            layers.push((plan[0].clone(), [0, saved, cache]));
+            layers.push((plan[0].clone(), [0, saved, cache, scratch]));
         }
         Ok(Self { whole: device.allocate(Purpose::Activations, 1, end, DType::U8)?.buffer, layers })
     }
@@ -135,7 +153,7 @@ fn plan_layer(
     model: &Model,
     index: usize,
     buffers: &mut Buffers,
-) -> Result<Rc<[PlannedBuffer]>> {
+) -> Result<Vec<PlannedBuffer>> {
     let capacity = buffers.capacity;
     let generates = capacity.passes == Passes::Generation;
     let trains = matches!(capacity.passes, Passes::Training { .. });
@@ -158,7 +176,7 @@ fn plan_layer(
     }
     let mut planned = planned.into_inner();
     place(&mut planned, &traces)?;
-    Ok(planned.into())
+    Ok(planned)
 }
 
 /// Gives each buffer, the largest first, the lowest offset at which it overlaps nothing live.

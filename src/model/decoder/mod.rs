@@ -8,9 +8,11 @@ mod buffers;
 mod cost;
 mod delta;
 mod dora;
+mod key_values;
 mod linear;
 mod memory;
 mod mlp;
+mod per_layer;
 mod positions;
 mod prefixes;
 mod tokens;
@@ -25,8 +27,10 @@ use buffers::{Buffers, HeadBuffers};
 pub use buffers::{Capacity, Passes};
 pub use cost::{FlopCounter, extents};
 pub use delta::GatedDeltaNet;
+pub use key_values::KeyValueSharing;
 use memory::Activations;
 pub use mlp::Mlp;
+pub use per_layer::{PerLayerGate, PerLayerInputs};
 pub use positions::Positions;
 use prefixes::PrefixMaps;
 
@@ -178,7 +182,8 @@ impl Decoder {
         )
     }
 
-    /// Takes the residual stream of `ids` through one layer. No other layer's weights are read.
+    /// Takes the residual stream of `ids` through one layer. No other layer's weights are read, and
+    /// a body's own embedding must hold the rows of `ids` in their order.
     pub fn apply_layer(
         &mut self,
         device: &mut Device,
@@ -189,6 +194,7 @@ impl Decoder {
     ) -> Result<()> {
         let mut batch = Batch::default();
         batch.push(&model.architecture, Sequence { ids, labels: &[] }, None);
+        batch.ids = (0..ids.len() as u32).collect();
         self.upload(device, &batch, 0, 0.0, false)?;
         let [input, output] =
             [index, index + 1].map(|which| self.buffers.stream(which).top(ids.len()));

@@ -61,6 +61,7 @@ impl Model {
     /// Works out all that follows from the base weights.
     fn finish_loading(&mut self, device: &mut Device) -> Result<()> {
         self.expand(device)?;
+        (0..self.weights.layers.len()).try_for_each(|layer| self.read_scales(device, layer))?;
         if let Some(lengths) = &mut self.trainable.lengths {
             lengths.measure(device, &self.weights)?;
         }

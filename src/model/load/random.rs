@@ -40,6 +40,9 @@ impl Model {
                         (Role::NormWeight, _) => {
                             device.upload(view, &vec![unit_weight; view.cols])?
                         }
+                        (Role::Parameter { is_buffer: true, .. }, _) => {
+                            device.upload(view, &vec![1.0_f32; view.elements()])?
+                        }
                         (_, DType::F32) => tile(device, view, &wide, start)?,
                         _ => tile(device, view, &compute, start)?,
                     }
