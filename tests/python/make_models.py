@@ -104,9 +104,216 @@ def decoder(s: Sizes, model_type: str, class_name: str, **changes: Any) -> Json:
     } | changes
 
 
+def wrapped(model_type: str, class_name: str, text: Json, vision: Json, **more: Any) -> Json:
+    text = {key: value for key, value in text.items() if key != "architectures"}
+    outer = {"architectures": [class_name], "model_type": model_type, "dtype": "bfloat16"}
+    return outer | {"text_config": text, "vision_config": vision} | more
+
+
+TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "patch_size": 2}
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+
+
+@case("glm-edge")
+def glm(s: Sizes) -> Case:
+    return Case(decoder(s, "glm", "GlmForCausalLM", tie_word_embeddings=True))
+
+
 @case("glm4-0414")
 def glm4(s: Sizes) -> Case:
     return Case(decoder(s, "glm4", "Glm4ForCausalLM", partial_rotary_factor=0.5, rope_theta=500))
+
+
+@case("glm4-moe")
+def glm4_moe(s: Sizes) -> Case:
+    config = decoder(s, "glm4_moe", "Glm4MoeForCausalLM", attention_bias=True, use_qk_norm=True)
+    config |= {"n_routed_experts": 3 * s.experts // 2, "num_experts_per_tok": s.chosen}
+    config |= {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5}
+    config |= {"moe_intermediate_size": s.expert, "n_shared_experts": 2}
+    config |= {"first_k_dense_replace": 1, "num_nextn_predict_layers": 1}
+    return Case(config, unused={"model.layers.2.eh_proj.weight": (s.hidden, 2 * s.hidden)})
+
+
+def qwen_experts(s: Sizes) -> Json:
+    sizes = {"num_experts": s.experts, "moe_intermediate_size": s.expert}
+    return sizes | {"num_experts_per_tok": s.chosen, "router_aux_loss_coef": 0.001}
+
+
+@case("qwen2-moe")
+def qwen2_moe(s: Sizes) -> Case:
+    config = decoder(s, "qwen2_moe", "Qwen2MoeForCausalLM", **qwen_experts(s))
+    config |= {"shared_expert_intermediate_size": s.mlp, "decoder_sparse_step": 2}
+    config |= {"use_sliding_window": True, "sliding_window": s.window}
+    return Case(config, adapts_experts=False)
+
+
+@case("qwen3-moe")
+def qwen3_moe(s: Sizes) -> Case:
+    config = decoder(s, "qwen3_moe", "Qwen3MoeForCausalLM", **qwen_experts(s))
+    return Case(config | {"norm_topk_prob": True, "mlp_only_layers": []})
+
+
+def delta_rule(s: Sizes) -> Json:
+    heads = {"linear_num_key_heads": s.key_heads, "linear_num_value_heads": 2 * s.key_heads}
+    sizes = {"linear_key_head_dim": s.key_head, "linear_value_head_dim": s.value_head}
+    return heads | sizes | {"linear_conv_kernel_dim": 4, "full_attention_interval": 2}
+
+
+@case("qwen3-next")
+def qwen3_next(s: Sizes) -> Case:
+    config = decoder(s, "qwen3_next", "Qwen3NextForCausalLM", **qwen_experts(s), **delta_rule(s))
+    config |= {"shared_expert_intermediate_size": s.expert, "mlp_only_layers": [1]}
+    unused: dict[str, tuple[int, ...]] = {"mtp.fc.weight": (s.hidden, 2 * s.hidden)}
+    return Case(config, adapts_experts=False, unused=unused)
+
+
+def qwen3_5_wrapper(s: Sizes, model_type: str, class_name: str, tied: bool, **more: Any) -> Json:
+    rotary = {"rope_type": "default", "rope_theta": 1000, "partial_rotary_factor": 0.25}
+    rotary |= {"mrope_interleaved": True, "mrope_section": [1, 1, 0]}
+    text = decoder(s, f"{model_type}_text", "", rope_parameters=rotary, **delta_rule(s), **more)
+    text |= {"layer_types": [LINEAR, FULL], "attn_output_gate": True, "mtp_num_hidden_layers": 1}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
+    vision |= {"patch_size": 2, "out_hidden_size": s.hidden, "num_position_embeddings": 4}
+    text["tie_word_embeddings"] = tied
+    return wrapped(model_type, class_name, text, vision, tie_word_embeddings=tied)
+
+
+@case("qwen3.5")
+def qwen3_5(s: Sizes) -> Case:
+    config = qwen3_5_wrapper(s, "qwen3_5", "Qwen3_5ForConditionalGeneration", tied=True)
+    return Case(config, unused={"mtp.fc.weight": (s.hidden, 2 * s.hidden)})
+
+
+@case("qwen3.5-moe")
+def qwen3_5_moe(s: Sizes) -> Case:
+    experts = qwen_experts(s) | {"shared_expert_intermediate_size": s.expert}
+    class_name = "Qwen3_5MoeForConditionalGeneration"
+    config = qwen3_5_wrapper(s, "qwen3_5_moe", class_name, tied=False, **experts)
+    del config["text_config"]["intermediate_size"]
+    return Case(config, stacked=True)
+
+
+@case("gemma2")
+def gemma2(s: Sizes) -> Case:
+    config = decoder(s, "gemma2", "Gemma2ForCausalLM", sliding_window=s.window)
+    caps = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
+    return Case(config | caps | {"query_pre_attn_scalar": s.head + 5})
+
+
+def gemma3_text(s: Sizes) -> Json:
+    config = decoder(s, "gemma3_text", "Gemma3ForCausalLM", sliding_window=s.window)
+    return config | {"query_pre_attn_scalar": s.head + 5, "sliding_window_pattern": 2}
+
+
+@case("gemma3-text")
+def gemma3_alone(s: Sizes) -> Case:
+    return Case(gemma3_text(s) | {"rope_theta": 5000, "rope_local_base_freq": 100})
+
+
+@case("gemma3")
+def gemma3(s: Sizes) -> Case:
+    text = gemma3_text(s) | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    vision = TOWER | {"model_type": "siglip_vision_model", "num_attention_heads": 2}
+    vision |= {"image_size": 4, "vision_use_head": False}
+    class_name = "Gemma3ForConditionalGeneration"
+    return Case(wrapped("gemma3", class_name, text, vision, mm_tokens_per_image=4))
+
+
+def gemma4_text(s: Sizes, model_type: str, **changes: Any) -> Json:
+    config = decoder(s, model_type, "", sliding_window=s.window, layer_types=[SLIDING, FULL])
+    full = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 5000.0}
+    rotary = {SLIDING: {"rope_type": "default", "rope_theta": 100.0}, FULL: full}
+    config |= {"rope_parameters": rotary, "global_head_dim": 2 * s.head}
+    return config | {"final_logit_softcapping": 3.0} | changes
+
+
+def gemma4_wrapper(text: Json) -> Json:
+    vision = TOWER | {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
+    vision["position_embedding_size"] = 4
+    return wrapped("gemma4", "Gemma4ForConditionalGeneration", text, vision)
+
+
+@case("gemma4-e")
+def gemma4_small(s: Sizes) -> Case:
+    """As E2B: per-layer inputs, and upper layers on the keys and values of lower ones."""
+    layers = [SLIDING, FULL, SLIDING, SLIDING, FULL]
+    text = gemma4_text(s, "gemma4_text", layer_types=layers, num_hidden_layers=len(layers))
+    text |= {"num_kv_shared_layers": 3, "use_double_wide_mlp": True}
+    text |= {"hidden_size_per_layer_input": s.value_head, "vocab_size_per_layer_input": VOCABULARY}
+    name = "model.language_model.layers.2.self_attn.k_proj.weight"
+    return Case(gemma4_wrapper(text), unused={name: (s.kv_heads * s.head, s.hidden)})
+
+
+@case("gemma4-moe")
+def gemma4_moe(s: Sizes) -> Case:
+    text = gemma4_text(s, "gemma4_text", attention_k_eq_v=True, num_global_key_value_heads=1)
+    text |= {"enable_moe_block": True, "num_experts": s.experts, "top_k_experts": s.chosen}
+    text |= {"moe_intermediate_size": s.expert, "hidden_size_per_layer_input": 0}
+    return Case(gemma4_wrapper(text | {"use_bidirectional_attention": "vision"}), stacked=True)
+
+
+@case("gemma4-unified")
+def gemma4_unified(s: Sizes) -> Case:
+    text = gemma4_text(s, "gemma4_unified_text", attention_k_eq_v=True)
+    text["num_global_key_value_heads"] = 1
+    vision = {"patch_size": 2, "pooling_kernel_size": 1, "mm_posemb_size": 4}
+    vision |= {"mm_embed_dim": 8, "output_proj_dims": 8}
+    return Case(wrapped("gemma4_unified", "Gemma4UnifiedForConditionalGeneration", text, vision))
+
+
+@case("phi3")
+def phi3(s: Sizes) -> Case:
+    """As Phi-4-mini: longrope on three quarters of a head."""
+    hidden = s.heads * min(s.head, 40)
+    config = decoder(s, "phi3", "Phi3ForCausalLM", hidden_size=hidden, sliding_window=s.window)
+    del config["head_dim"]
+    pairs = range(3 * hidden // s.heads // 8)
+    factors = {"short_factor": [1 + pair / 8 for pair in pairs]}
+    factors["long_factor"] = [1.5 + pair for pair in pairs]
+    config |= {"rope_scaling": {"type": "longrope"} | factors, "partial_rotary_factor": 0.75}
+    return Case(config | {"original_max_position_embeddings": CONTEXT, "tie_word_embeddings": True})
+
+
+@case("smollm3")
+def smollm3(s: Sizes) -> Case:
+    return Case(decoder(s, "smollm3", "SmolLM3ForCausalLM", no_rope_layers=[1, 0]))
+
+
+@case("ministral")
+def ministral(s: Sizes) -> Case:
+    config = decoder(s, "ministral", "MinistralForCausalLM", sliding_window=s.window)
+    return Case(config | {"layer_types": [FULL, SLIDING], "tie_word_embeddings": True})
+
+
+@case("ministral3")
+def ministral3(s: Sizes) -> Case:
+    rotary: Json = {"rope_type": "yarn", "type": "yarn", "rope_theta": 100.0, "factor": 16.0}
+    rotary |= {"original_max_position_embeddings": CONTEXT, "beta_fast": 2.0, "beta_slow": 0.25}
+    rotary |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+    text = decoder(s, "ministral3", "", rope_parameters=rotary)
+    vision = TOWER | {"model_type": "pixtral", "num_attention_heads": 2, "image_size": 4}
+    class_name = "Mistral3ForConditionalGeneration"
+    return Case(wrapped("mistral3", class_name, text, vision, tie_word_embeddings=False))
+
+
+@case("mixtral")
+def mixtral(s: Sizes) -> Case:
+    config = decoder(s, "mixtral", "MixtralForCausalLM", intermediate_size=s.expert)
+    return Case(config | {"num_local_experts": s.experts, "num_experts_per_tok": s.chosen})
+
+
+@case("internlm3")
+def internlm3(s: Sizes) -> Case:
+    config = decoder(s, "internlm3", "InternLM3ForCausalLM", qkv_bias=True, bias=True)
+    config["max_position_embeddings"] = CONTEXT
+    return Case(config | {"rope_scaling": {"rope_type": "dynamic", "factor": 6.0}})
+
+
+@case("qwen3-yarn")
+def qwen3_yarn(s: Sizes) -> Case:
+    rotary = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4 * CONTEXT}
+    config = decoder(s, "qwen3", "Qwen3ForCausalLM", rope_scaling=rotary, rope_theta=100)
+    return Case(config | {"tie_word_embeddings": True})
 
 
 def model_class(config: Json) -> Any:
