@@ -8,17 +8,17 @@ use serde_json::{Map, Value};
 
 use super::durable::write_json;
 use super::plain::copy_into;
-use crate::model::hub::{CHAT_TEMPLATE, TOKENIZER_CONFIG};
+use crate::model::hub::{CHAT_TEMPLATE, PROCESSOR_TEMPLATE, TOKENIZER_CONFIG};
 use crate::text::{Template, Tokenizer};
 
 /// Copies a tokenizer, with the template that was `trained` or else with its own.
 pub fn write(folder: &Path, tokenizer: &Tokenizer, trained: Option<&Template>) -> Result<()> {
     tokenizer.files().iter().try_for_each(|file| copy_into(folder, file))?;
-    let own = tokenizer.folder().join(CHAT_TEMPLATE);
-    match trained {
-        Some(template) => template.save(folder)?,
-        None if own.exists() => copy_into(folder, &own)?,
-        None => {}
+    let own = [CHAT_TEMPLATE, PROCESSOR_TEMPLATE].map(|name| tokenizer.folder().join(name));
+    match (trained, own.iter().find(|file| file.exists())) {
+        (Some(template), _) => template.save(folder)?,
+        (None, Some(own)) => copy_into(folder, own)?,
+        (None, None) => {}
     }
     // Some programs read the template's own file, and others this key.
     let path = folder.join(TOKENIZER_CONFIG);

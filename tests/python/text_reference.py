@@ -1,27 +1,45 @@
 """Token ids from sentencepiece, tiktoken and transformers, for tests/suite/text/parity.rs.
 
-text_reference.py build GOLDEN DIR   writes one tokenizer folder of each kind into DIR
-text_reference.py run JOBS           prints the ids that the jobs in a JSON file ask for
+text_reference.py build GOLDEN DIR      writes one tokenizer folder of each kind into DIR
+text_reference.py families GOLDEN DIR   the same with each family's pipeline and its own template
+text_reference.py run JOBS              prints the ids that the jobs in a JSON file ask for
 """
 
 import base64
+import importlib.util
 import json
+import re
 import shutil
 import sys
 import unicodedata
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import sentencepiece
 import tiktoken
 from huggingface_hub import snapshot_download
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 SPECIAL = """<s> </s> <|im_start|> <|im_end|> <|begin_of_text|> <|start_header_id|>
 <|end_header_id|> <|eot_id|> [gMASK] <sop> <|system|> <|user|> <|assistant|> <|observation|>"""
 CONTROL = "[INST] [/INST] [TOOL_CALLS] [TOOL_RESULTS] [/TOOL_RESULTS]"
 ORDINARY = "<think> </think> <tool_call> </tool_call>"
+MARKER = re.compile(r"<\|\w+\|?>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|\[gMASK\]|<sop>")
+FAMILY_TEMPLATES = {
+    "gemma": "gemma gemma3 gemma4_v5 gemma4_v10",
+    "phi3": "phi3 phi3_5",
+    "qwen3.5": "qwen3_5_nothink qwen3_5_think qwen3_coder_next",
+    "cased": "phi4_mini mistral_nemo mistral_medium_3_5",
+    "llama3": "glm4moe phi4 smollm3",
+}
+# Splits where the case changes, in the manner of Mistral's Tekken and of Phi-4-mini.
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+CASED_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*|\p{{N}}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def pattern(digits: str) -> str:
@@ -52,20 +70,25 @@ def save(tokenizer: Tokenizer, folder: Path, special: str) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def build_byte_level(golden: Path, out: Path) -> None:
+def byte_level(golden: Path, words: str, nfc: bool) -> Tokenizer:
     prints = [*range(33, 127), *range(161, 173), *range(174, 256)]
     moved = [byte for byte in range(256) if byte not in prints]
     letters = {byte: chr(byte) for byte in prints} | {b: chr(256 + n) for n, b in enumerate(moved)}
     tokens = ranks(golden / "qwen1/qwen.tiktoken")
     pieces = ["".join(letters[byte] for byte in token) for token in tokens][:40_000]
+    tokenizer = bpe(pieces, ignore_merges=not nfc)
+    if nfc:
+        tokenizer.normalizer = normalizers.NFC()
+    split = pre_tokenizers.Split(Regex(words), "isolated")
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, spell])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def build_byte_level(golden: Path, out: Path) -> None:
     for name, digits in [("qwen2", r"\p{N}"), ("llama3", r"\p{N}{1,3}")]:
-        tokenizer = bpe(pieces, ignore_merges=name == "llama3")
-        if name == "qwen2":
-            tokenizer.normalizer = normalizers.NFC()
-        split = pre_tokenizers.Split(Regex(pattern(digits)), "isolated")
-        spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, spell])
-        tokenizer.decoder = decoders.ByteLevel()
+        tokenizer = byte_level(golden, pattern(digits), nfc=name == "qwen2")
         tokenizer.add_tokens(ORDINARY.split())
         save(tokenizer, out / name, SPECIAL)
     (out / "glm4").mkdir()
@@ -73,11 +96,15 @@ def build_byte_level(golden: Path, out: Path) -> None:
     (out / "glm4/tokenizer_config.json").write_text('{"tokenizer_class": "ChatGLM4Tokenizer"}')
 
 
-def build_converted(golden: Path, out: Path) -> None:
+def converted(golden: Path) -> Tokenizer:
     model = sentencepiece.SentencePieceProcessor(str(golden / "chatglm2-6b/tokenizer.model"))
     pieces = [model.id_to_piece(index) for index in range(model.vocab_size())]
+    return bpe(pieces, byte_fallback=True)
+
+
+def build_converted(golden: Path, out: Path) -> None:
     for name in ["llama2", "mistral", "general"]:
-        tokenizer = bpe(pieces, byte_fallback=True)
+        tokenizer = converted(golden)
         if name == "llama2":
             steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
             tokenizer.normalizer = normalizers.Sequence(steps)
@@ -113,6 +140,42 @@ def build(golden: Path, out: Path) -> None:
     (out / "smollm2").mkdir()
     for file in Path(hub).glob("*token*.json"):
         shutil.copyfile(file, out / "smollm2" / file.name)
+
+
+def pipeline(golden: Path, kind: str) -> Tokenizer:
+    """A family's steps, on a vocabulary that is at hand."""
+    if kind in ("gemma", "phi3"):
+        tokenizer = converted(golden)
+        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        tokenizer.normalizer = normalizers.Sequence(steps) if kind == "phi3" else steps[1]
+        if kind == "gemma":
+            tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+            tokenizer.add_tokens([AddedToken("\n" * n, normalized=False) for n in (1, 2, 3)])
+        spelling = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        tokenizer.decoder = decoders.Sequence(spelling)
+        return tokenizer
+    from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
+
+    words = {"qwen3.5": PRETOKENIZE_REGEX, "cased": CASED_WORDS}.get(kind, pattern(r"\p{N}{1,3}"))
+    tokenizer = byte_level(golden, words, nfc=kind == "qwen3.5")
+    tokenizer.add_tokens(ORDINARY.split())
+    return tokenizer
+
+
+def build_families(golden: Path, out: Path) -> None:
+    """The templates are the authors' own, as TRL keeps them."""
+    trl = importlib.util.find_spec("trl")
+    assert trl and trl.origin, "TRL is not installed"
+    for kind, names in FAMILY_TEMPLATES.items():
+        steps = pipeline(golden, kind).to_str()
+        for name in names.split():
+            template = Path(trl.origin).parent / "chat_templates" / f"{name}.jinja"
+            markers = sorted(set(MARKER.findall(template.read_text())))
+            tokenizer = Tokenizer.from_str(steps)
+            # Phi-3's markers swallow the white space after them.
+            tokenizer.add_special_tokens([AddedToken(it, rstrip=kind == "phi3") for it in markers])
+            save(tokenizer, out / name, "<s> </s>")
+            shutil.copyfile(template, out / name / "chat_template.jinja")
 
 
 def name_white_space(text: str) -> str:
@@ -158,6 +221,8 @@ def chat_ids(job: dict[str, Any]) -> list[list[int]]:
             add_generation_prompt=chat["prompt"],
             return_dict=True,
             date="26 Jul 2024",
+            strftime_now=datetime(2024, 7, 26).strftime,
+            **chat.get("variables", {}),
         )["input_ids"]
         for chat in job["chats"]
     ]
@@ -170,8 +235,8 @@ def run(job: dict[str, Any]) -> list[list[int]]:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "build":
-        build(Path(sys.argv[2]), Path(sys.argv[3]))
+    if builder := {"build": build, "families": build_families}.get(sys.argv[1]):
+        builder(Path(sys.argv[2]), Path(sys.argv[3]))
         print("null")
     else:
         print(json.dumps([run(job) for job in json.loads(Path(sys.argv[2]).read_text())]))

@@ -7,7 +7,7 @@ use super::field::{Field, is_among};
 use super::layout::Schema;
 use super::parts::{self, Segment};
 use super::turn::Turn;
-use super::{loss, reasoning, tools};
+use super::{loss, media, reasoning, tools};
 use crate::text::{ChatRole, Message, compact_json};
 
 const CALLS: [&str; 3] = ["tool_calls", "function_call", "function_calls"];
@@ -58,6 +58,7 @@ fn is_python(text: &str, layout: &Schema) -> bool {
 
 /// One item of a list, which may stand for several messages.
 pub fn entry(item: Field, layout: &Schema) -> Result<Vec<Turn>> {
+    media::refuse_fields(item, layout)?;
     let (mut turns, mut used) = match item.present(&EXCHANGE[..2]) {
         Some(question) if item.present(&layout.role).is_none() => {
             let answer = item.required(&EXCHANGE[2..])?.text_or_python_json()?;

@@ -5,6 +5,7 @@ mod exchange;
 mod field;
 mod layout;
 mod loss;
+mod media;
 mod messages;
 mod pairs;
 mod parts;
@@ -90,12 +91,7 @@ pub struct Recogniser<'a> {
 impl Recogniser<'_> {
     pub fn recognise(&self, value: &Value) -> Result<Record> {
         let record = Field::record(value);
-        let media = record.filled(&["images", "videos", "audios"]);
-        if let Some(media) =
-            media.filter(|media| media.value.as_array().is_none_or(|all| !all.is_empty()))
-        {
-            return Err(media.error("only text can be trained; leave these records out"));
-        }
+        media::refuse_fields(record, self.layout)?;
         let shape = self.shape(record)?;
         if self.has_zero_weight(record, shape)? {
             return Ok(Record::Skipped(SkipReason::Undesirable));

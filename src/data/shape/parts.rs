@@ -4,12 +4,10 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 
 use super::field::{Field, is_among};
-use super::{loss, tools, turn};
+use super::{loss, media, tools, turn};
 use crate::text::{Call, ChatRole, Message};
 
 pub const TEXT: [&str; 3] = ["text", "input_text", "output_text"];
-pub const MEDIA: [&str; 7] =
-    ["image", "image_url", "input_image", "audio", "input_audio", "video", "video_url"];
 const THOUGHT: [&str; 3] = ["reasoning", "thinking", "think"];
 const CALL: [&str; 3] = ["tool_call", "tool_use", "function_call"];
 const RESULT: [&str; 2] = ["tool_result", "tool_response"];
@@ -41,7 +39,9 @@ pub struct Segment {
 /// Whether `value` is meant as parts, and not as the JSON that `role` writes.
 fn is_typed(value: &Value, role: ChatRole) -> bool {
     let is_known = |kind: &str| {
-        [&TEXT[..], &MEDIA, &THOUGHT, &CALL, &RESULT].iter().any(|kinds| kinds.contains(&kind))
+        [&TEXT[..], &media::PARTS, &THOUGHT, &CALL, &RESULT]
+            .iter()
+            .any(|kinds| kinds.contains(&kind))
             || FOREIGN.split_whitespace().any(|foreign| foreign == kind)
     };
     match value {
@@ -55,7 +55,7 @@ fn is_typed(value: &Value, role: ChatRole) -> bool {
                     || PAYLOAD.contains(&name.as_str())
                     || is_among(name, "type cache_control annotations url path source data")
             };
-            (TEXT.contains(&kind) || MEDIA.contains(&kind))
+            (TEXT.contains(&kind) || media::PARTS.contains(&kind))
                 && (!role.is_answer() || fields.keys().all(is_own))
         }),
         _ => false,
@@ -152,6 +152,9 @@ impl Content {
             name if RESULT.contains(&name) => {
                 let result = tools::result(payload()?, tools::id(part)?)?;
                 self.last_segment().results.push(result);
+            }
+            name if media::PARTS.contains(&name) => {
+                return Err(media::refusal(kind, &format!("a part of the type \"{name}\"")));
             }
             "tools" => self.tools.extend(tools::definitions(payload()?)?),
             _ => {

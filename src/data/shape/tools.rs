@@ -131,8 +131,9 @@ pub fn written_call(field: Field) -> Result<Message> {
 
 /// What a tool returned: text, text parts, or any JSON value.
 pub fn result(field: Field, id: Option<String>) -> Result<Message> {
-    let is_part =
-        |part: &Value| parts::TEXT.iter().chain(&parts::MEDIA).any(|kind| part["type"] == *kind);
+    let is_part = |part: &Value| {
+        parts::TEXT.iter().chain(&super::media::PARTS).any(|kind| part["type"] == *kind)
+    };
     let (text, is_json) = match field.value {
         Value::Array(items) if items.first().is_some_and(is_part) => (parts::text(field)?, false),
         value => (field.text_or_json()?, !value.is_string() && !value.is_null()),

@@ -13,7 +13,10 @@ use serde_json::Value;
 use tempfile::NamedTempFile;
 
 use super::client::RemoteFile;
-use super::{ADDED_TOKENS, GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE_RECORD, TOKENIZER_CONFIG};
+use super::{
+    ADDED_TOKENS, GENERATION_CONFIG, PROCESSOR_CONFIGS, PROCESSOR_TEMPLATE, SPECIAL_TOKENS,
+    TEMPLATE_RECORD, TOKENIZER_CONFIG,
+};
 use crate::bounded;
 
 /// Our `.no_exist` files hold this. Other programs' are empty, and may come from a proxy's 404.
@@ -193,6 +196,8 @@ fn has_its_keys(name: &str, json: &Value) -> bool {
         TOKENIZER_CONFIG | SPECIAL_TOKENS => &["_token", "tokenizer_class", "chat_template"],
         GENERATION_CONFIG => &["_token", "transformers_version", "do_sample", "temperature"],
         TEMPLATE_RECORD => &["name"],
+        PROCESSOR_TEMPLATE => &["chat_template"],
+        _ if PROCESSOR_CONFIGS.contains(&name) => &["processor", "feature_extractor"],
         _ => &["model_type", "peft_type", "weight_map", "added_tokens"],
     };
     object.keys().any(|key| signs.iter().any(|sign| key.contains(sign)))

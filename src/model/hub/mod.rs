@@ -32,6 +32,11 @@ pub const ADDED_TOKENS: &str = "added_tokens.json";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+/// Where an image-and-text model may keep its only template.
+pub const PROCESSOR_TEMPLATE: &str = "chat_template.json";
+/// How such a model's images, video and sound are prepared.
+pub const PROCESSOR_CONFIGS: [&str; 3] =
+    ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
 /// Our record of the template that an adapter or model was trained with.
 pub const TEMPLATE_RECORD: &str = "template.json";
 /// In order of preference.

@@ -13,8 +13,9 @@ use super::client::{FileLookup, HubClient, RemoteFile};
 use super::download::{ByteCounts, Download};
 use super::retry::{RequestError, RetryPolicy, retry};
 use super::{
-    ADDED_TOKENS, CHAT_TEMPLATE, FolderKind, GENERATION_CONFIG, HubAccess, SPECIAL_TOKENS,
-    TEMPLATE_RECORD, TOKENIZER_CONFIG, TOOL_TEMPLATE, VOCABULARIES, environment, join,
+    ADDED_TOKENS, CHAT_TEMPLATE, FolderKind, GENERATION_CONFIG, HubAccess, PROCESSOR_CONFIGS,
+    PROCESSOR_TEMPLATE, SPECIAL_TOKENS, TEMPLATE_RECORD, TOKENIZER_CONFIG, TOOL_TEMPLATE,
+    VOCABULARIES, environment, join,
 };
 use crate::args::Secret;
 use crate::model::checkpoint::{index_name, shard_names};
@@ -137,6 +138,11 @@ impl Repository {
             }
             self.download(remote.as_slice(), counts)?;
             wanted.extend(python_files(&self.folder().join(&name)));
+            if name == "config.json" && is_image_and_text(&self.folder().join(&name)) {
+                wanted.extend(
+                    PROCESSOR_CONFIGS.into_iter().chain([PROCESSOR_TEMPLATE]).map(Into::into),
+                );
+            }
         }
         Ok(())
     }
@@ -257,6 +263,10 @@ impl Repository {
         let client = HubClient::new(&self.name, self.token.as_ref())?;
         Ok(self.client.get_or_init(|| client))
     }
+}
+
+fn is_image_and_text(config: &Path) -> bool {
+    read_json::<Value>(config).is_ok_and(|config| config["text_config"].is_object())
 }
 
 /// The files beside it that a config's `auto_map` names, or that a Python file imports.

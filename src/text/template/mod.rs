@@ -213,12 +213,17 @@ impl Template {
     /// What the model wrote, as the message that later prompts take. Its reasoning is set apart,
     /// since the opening tag may have been the prompt's, and plain text lacks a special token.
     pub fn answer(&self, written: &[u32]) -> Result<Message> {
-        let closing = self.tokenizer.id_of(think::CLOSE);
+        let closing = think::CLOSING_TOKENS.into_iter().find_map(|(token, heading)| {
+            let token = self.tokenizer.id_of(token)?;
+            Some((written.iter().position(|&id| id == token)?, heading))
+        });
         let text = |ids| self.tokenizer.plain_text(ids);
         let whole = text(written)?;
-        let (reasoning, content) = match written.iter().position(|&id| Some(id) == closing) {
-            Some(at) if !whole.contains(think::CLOSE) => {
-                (Some(text(&written[..at])?), text(&written[at..])?)
+        let (reasoning, content) = match closing {
+            Some((at, heading)) if !whole.contains(think::CLOSE) => {
+                let before = text(&written[..at])?;
+                let reasoning = before.strip_prefix(heading).unwrap_or(&before).trim_start();
+                (Some(reasoning.into()), text(&written[at + 1..])?)
             }
             _ if whole.starts_with(think::OPEN) => (None, whole),
             _ => match whole.split_once(think::CLOSE).filter(|_| self.thinking.prefills) {

@@ -2,6 +2,10 @@
 
 pub const OPEN: &str = "<think>";
 pub const CLOSE: &str = "</think>";
+/// The special tokens that end reasoning, with the plain text that starts it: the usual one,
+/// Mistral's and Gemma 4's.
+pub const CLOSING_TOKENS: [(&str, &str); 3] =
+    [(CLOSE, ""), ("[/THINK]", ""), ("<channel|>", "thought")];
 /// How Qwen3, DeepSeek-R1 and LLaMA-Factory open and close a block.
 pub const OPENING: &str = "<think>\n";
 pub const CLOSING: &str = "\n</think>\n\n";

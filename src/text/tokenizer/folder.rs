@@ -9,8 +9,8 @@ use serde_json::Value;
 use super::AddedToken;
 use crate::bounded::{self, MAX_SETTINGS_BYTES};
 use crate::model::hub::{
-    ADDED_TOKENS, CHAT_TEMPLATE, GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE_RECORD,
-    TOKENIZER_CONFIG, TOOL_TEMPLATE, VOCABULARIES,
+    ADDED_TOKENS, CHAT_TEMPLATE, GENERATION_CONFIG, PROCESSOR_TEMPLATE, SPECIAL_TOKENS,
+    TEMPLATE_RECORD, TOKENIZER_CONFIG, TOOL_TEMPLATE, VOCABULARIES,
 };
 
 /// Files that only a folder with a tokenizer has.
@@ -131,7 +131,8 @@ impl Folder {
 
     /// The ids at which generation ends, by the model's settings.
     pub fn eos_ids(&self) -> impl Iterator<Item = u32> {
-        let stated = [&self.generation, &self.model].map(|settings| &settings["eos_token_id"]);
+        let stated = [&self.generation, &self.model, &self.model["text_config"]]
+            .map(|settings| &settings["eos_token_id"]);
         let ids = stated.into_iter().flat_map(|value| match value {
             Value::Array(ids) => ids.as_slice(),
             id => std::slice::from_ref(id),
@@ -154,6 +155,11 @@ impl Folder {
             Some(source) => {
                 let tool_use = self.template_home.join(TOOL_TEMPLATE);
                 (Some(source), read_text(&tool_use)?)
+            }
+            None if stated.is_null() => {
+                let of_processor = read_json(&self.template_home.join(PROCESSOR_TEMPLATE))?;
+                let of_processor = Value::from(of_processor.unwrap_or_default());
+                (of_processor["chat_template"].as_str().map(str::to_owned), None)
             }
             None => {
                 let single = stated.as_str().map(str::to_owned);

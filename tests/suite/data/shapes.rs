@@ -172,8 +172,17 @@ fn a_malformed_record_is_named_by_file_line_and_field() {
         (message(json!({"role": "assistant"})), "\"messages[1]\": the field \"content\""),
         (
             message(json!({"role": "gpt", "content": [{"type": "image"}]})),
-            "\"messages[1].content[0].type\"",
+            "\"messages[1].content[0].type\": only text can be trained, not a part of the type \"image",
         ),
+        (
+            message(json!({"role": "gpt", "content": "A", "images": ["a.png"]})),
+            "\"messages[1].images\": only text",
+        ),
+        (
+            json!({"instruction": "<image>Q", "output": "A", "image": "a.png"}),
+            "\"image\": only text",
+        ),
+        (json!({"prompt": "Q", "output": "A", "images": [], "videos": ["a"]}), "\"videos\": only"),
         (message(json!({"role": "gpt", "content": "A", "weight": 0.5})), "\"messages[1].weight\""),
         (message(json!("A")), "\"messages[1]\": expected an object"),
         (json!({"messages": "hello"}), "\"messages\": expected a JSON list"),

@@ -235,3 +235,30 @@ fn the_saved_jinja_adds_the_defaults_and_they_can_be_taken_away_again() {
     }
     assert_eq!(shown(&ours().with(defaults("", "")), &dialogue), shown(&style("qwen2"), &dialogue));
 }
+
+#[test]
+fn an_image_and_text_model_may_keep_its_template_and_stop_token_apart() {
+    let folder = tiny::byte_level(&["<|user|>", "<turn|>"], &json!({"eos_token": "<|endoftext|>"}));
+    let source = "{% for message in messages %}{{ message.role }}:{{ message.content }}<turn|>\
+                  {% endfor %}{% if add_generation_prompt %}assistant:{% endif %}";
+    for (name, content) in [
+        ("chat_template.json", json!({"chat_template": source})),
+        ("config.json", json!({"text_config": {"eos_token_id": 317}})),
+    ] {
+        std::fs::write(folder.path().join(name), content.to_string()).unwrap();
+    }
+    let template = Template::choose(None, load(folder.path())).unwrap();
+    assert_eq!(shown(&template, &chat(&["u:Q", "a:A"])), "user:Q<turn|>assistant:⟦A<turn|>⟧");
+    assert_eq!(template.stop_tokens(), [318, 0, 317]);
+}
+
+#[test]
+fn reasoning_in_a_channel_is_set_apart_from_the_answer() {
+    let folder =
+        tiny::byte_level(&["<|channel>", "<channel|>"], &json!({"eos_token": "<|im_end|>"}));
+    let template = Template::choose(Some("chatml"), load(folder.path())).unwrap();
+    let text = |text| template.tokenizer().encode(text).unwrap();
+    let written = [vec![317], text("thought\nHm\n"), vec![318], text("Yes")].concat();
+    let answer = template.answer(&written).unwrap();
+    assert_eq!((answer.reasoning.as_deref(), answer.content.as_str()), (Some("Hm"), "Yes"));
+}

@@ -146,3 +146,56 @@ fn chats_give_the_tokens_of_apply_chat_template() {
         }
     }
 }
+
+#[test]
+#[ignore = "needs TRAINER_PYTHON and TRAINER_SHARED"]
+fn each_familys_own_template_gives_transformers_ids_and_trains_its_answers() {
+    let stops = [
+        ("gemma gemma3", "<end_of_turn>"),
+        ("gemma4_v5 gemma4_v10", "<turn|>"),
+        ("phi3 phi3_5 phi4_mini", "<|end|>"),
+        ("qwen3_5_nothink qwen3_5_think qwen3_coder_next phi4 smollm3", "<|im_end|>"),
+        ("mistral_nemo mistral_medium_3_5", "</s>"),
+        ("glm4moe", "<|user|>"),
+    ];
+    let scratch = tempfile::tempdir().unwrap();
+    let vocabularies = shared("golden/tokenizers");
+    python("text_reference.py", &["families".as_ref(), &vocabularies, scratch.path()]);
+    let texts = mixed_texts(60, 12).into_iter().map(|text| format!("x{}y", text.replace('<', "")));
+    let texts = Vec::from_iter(texts);
+
+    let (mut jobs, mut ours) = (Vec::new(), Vec::new());
+    for (name, stop) in
+        stops.iter().flat_map(|(all, stop)| all.split(' ').map(move |it| (it, stop)))
+    {
+        let folder = scratch.path().join(name);
+        // With reasoning on, Qwen3.5's prompt ends inside what transformers makes one token.
+        let plain = Defaults { enable_thinking: Some(false), ..Defaults::default() };
+        let template = Template::choose(None, load(&folder)).unwrap().with(plain);
+        let stop = template.tokenizer().id_of(stop).unwrap();
+        assert_eq!(template.stop_tokens()[0], stop, "{name}");
+        let (mut chats, mut ids) = (Vec::new(), Vec::new());
+        for pair in texts.chunks(2) {
+            let dialogue = chat(&[&format!("u:{}", pair[0]), &format!("a:{}", pair[1])]);
+            let encoded = template.encode(&dialogue).unwrap();
+            let trained = encoded.pieces.iter().filter(|piece| piece.kind.is_trained());
+            let trained =
+                Vec::from_iter(trained.flat_map(|it| &encoded.ids[it.tokens.clone()]).copied());
+            let text = |ids: &[u32]| template.tokenizer().plain_text(ids).unwrap();
+            let answer = template.tokenizer().encode(&pair[1]).unwrap();
+            assert_eq!((text(&trained), trained.last()), (text(&answer), Some(&stop)), "{name}");
+
+            let mut chat = for_transformers(&dialogue, false);
+            chat["variables"] = json!({"enable_thinking": false});
+            chats.push(chat);
+            // GLM's answers end with the next question's marker, which transformers leaves out.
+            ids.push(encoded.ids[..encoded.ids.len() - usize::from(name == "glm4moe")].to_vec());
+        }
+        let source = folder.join("chat_template.jinja");
+        jobs.push(json!({"folder": folder, "template": source, "chats": chats}));
+        ours.push((name, ids));
+    }
+    for ((name, ours), expected) in ours.into_iter().zip(reference_ids(&jobs, scratch.path())) {
+        assert_eq!(ours, expected, "{name}");
+    }
+}
