@@ -61,6 +61,7 @@ pub fn is_off(value: &Value) -> bool {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Config {
     entries: RefCell<Map<String, Value>>,
     read: RefCell<HashSet<String>>,

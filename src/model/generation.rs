@@ -17,6 +17,8 @@ pub struct Generator {
     logits: Matrix,
     /// The tokens whose keys and values the decoder holds.
     cached: Vec<u32>,
+    /// What decided their rotary frequencies.
+    rotary_length: usize,
 }
 
 impl Generator {
@@ -30,6 +32,7 @@ impl Generator {
             logits: device.allocate(Purpose::Activations, 1, vocabulary, DType::F32)?,
             capacity,
             cached: Vec::new(),
+            rotary_length: 0,
         })
     }
 
@@ -39,6 +42,9 @@ impl Generator {
 
     /// How many of the first `ids` need not be read again.
     pub fn reusable(&self, model: &Model, ids: &[u32]) -> usize {
+        if model.architecture.rotary_length(ids.len()) != self.rotary_length {
+            return 0;
+        }
         let earlier = &ids[..ids.len().saturating_sub(1)];
         let common = earlier.iter().zip(&self.cached).take_while(|(new, old)| new == old).count();
         match model.architecture.two_axes {
@@ -60,9 +66,16 @@ impl Generator {
              or template does not belong to this model"
         );
         self.cached.truncate(self.reusable(model, ids));
+        self.rotary_length = model.architecture.rotary_length(ids.len());
         for piece in ids[self.cached.len()..].chunks(self.capacity.tokens) {
             let known = self.cached.len();
-            self.decoder.logits(device, model, &ids[..known + piece.len()], known, self.logits)?;
+            self.decoder.logits_of_piece(
+                device,
+                model,
+                ids,
+                known..known + piece.len(),
+                self.logits,
+            )?;
             self.cached.extend(piece);
         }
         device.download(self.logits)

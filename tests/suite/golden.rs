@@ -9,10 +9,10 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use trainer::backend::{DType, Device};
 use trainer::model::checkpoint::TensorFiles;
-use trainer::model::{Storage, read_json};
+use trainer::model::{Storage, Trained, read_json};
 
 use crate::model::support::*;
-use crate::support::{fixture, on_capability};
+use crate::support::{fixture, on_capability, on_gpu, python};
 
 struct Tolerance {
     loss: f64,
@@ -32,19 +32,19 @@ fn compare_step(step: &Step, loss: &Value, norm: &Value, tolerance: &Tolerance) 
     Ok(())
 }
 
-/// Holds the model in `folder` to the results of the case `name`.
+/// Holds the model in `folder` to the results in the folder `case`.
 fn compare(
     device: &mut Device,
-    name: &str,
+    case: &Path,
     folder: &Path,
     compute: DType,
     storage: Storage,
 ) -> Result<()> {
     let tolerance = if compute == DType::F32 { FLOAT32 } else { BF16 };
-    let model = load_adapted(device, folder, &case(name).join("adapter"), compute, storage)?;
-    let (records, numbers) =
-        (records(name)?, read_json::<Value>(&case(name).join("expected.json"))?);
-    let expected = TensorFiles::open_file(&case(name).join("expected.safetensors"))?;
+    let model = load_adapted(device, folder, &case.join("adapter"), compute, storage)?;
+    let records = records_in(case)?;
+    let numbers: Value = read_json(&case.join("expected.json"))?;
+    let expected = TensorFiles::open_file(&case.join("expected.safetensors"))?;
     let prefix = if model.spec.storage == Storage::Dense { "" } else { "nf4_" };
     if prefix.is_empty() {
         let found = logits(device, &model, &records[0].input_ids)?;
@@ -73,17 +73,40 @@ fn compare(
     device.clear()
 }
 
+/// The gradient of every weight, or its norm, in the cases that have them.
+fn compare_full(device: &mut Device, case: &Path) -> Result<()> {
+    let numbers: Value = read_json(&case.join("expected.json"))?;
+    let Some(norms) = numbers["base_grad_norms"].as_object() else { return Ok(()) };
+    let expected = TensorFiles::open_file(&case.join("expected.safetensors"))?;
+    let model = load(device, case, &spec(Trained::Everything))?;
+    let step = step(device, &model, &records_in(case)?)?;
+    let squares = norms.values().filter_map(Value::as_f64).map(|norm| norm * norm);
+    compare_step(&step, &numbers["base_loss"], &json!(squares.sum::<f64>().sqrt()), &FLOAT32)?;
+    ensure!(norms.len() == model.trainable.tensors.len(), "{} weights are trained", norms.len());
+    for tensor in &model.trainable.tensors {
+        let name = tensor.base.name();
+        let found = &step.gradients[tensor.range()];
+        let norm = norms.get(&name).and_then(Value::as_f64).with_context(|| name.clone())?;
+        let error = match expected.find(&format!("base_grad.{name}")) {
+            Some(gradient) => relative_error(found, &gradient.all_floats()?),
+            None => (length(found) / norm - 1.0).abs(),
+        };
+        ensure!(error <= FLOAT32.gradients, "{name}: {error}");
+    }
+    device.clear()
+}
+
 fn every_family(mut device: Device, compute: DType, storage: Storage) -> Result<()> {
-    CASES.into_iter().try_for_each(|name| {
-        compare(&mut device, name, &case(name), compute, storage).context(name)
+    cases().try_for_each(|name| {
+        compare(&mut device, &case(name), &case(name), compute, storage).context(name)
     })
 }
 
 fn quantized_checkpoint(mut device: Device) -> Result<()> {
     let folder = fixture("nf4/llama3-bnb-4bit");
-    compare(&mut device, "llama3", &folder, DType::F32, NF4)?;
+    compare(&mut device, &case("llama3"), &folder, DType::F32, NF4)?;
     // It stays quantised in `train_mode` lora too.
-    compare(&mut device, "llama3", &folder, DType::Bf16, Storage::Dense)
+    compare(&mut device, &case("llama3"), &folder, DType::Bf16, Storage::Dense)
 }
 
 fn z_loss(mut device: Device) -> Result<()> {
@@ -116,6 +139,14 @@ macro_rules! on_device {
             }
 
             #[test]
+            fn float32_full() -> Result<()> {
+                $on(|mut device| {
+                    cases()
+                        .try_for_each(|name| compare_full(&mut device, &case(name)).context(name))
+                })
+            }
+
+            #[test]
             fn bf16() -> Result<()> {
                 $on(|device| every_family(device, DType::Bf16, Storage::Dense))
             }
@@ -143,7 +174,7 @@ fn on_cpu(test: impl FnOnce(Device) -> Result<()>) -> Result<()> {
 }
 
 on_device!(on_the_cpu, on_cpu);
-on_device!(on_the_simulator, crate::support::on_gpu);
+on_device!(on_the_simulator, on_gpu);
 
 /// The other tests take the simulator for capability 8.6.
 #[test]
@@ -154,4 +185,29 @@ fn on_the_simulator_as_8_0() -> Result<()> {
 #[test]
 fn on_the_simulator_as_9_0() -> Result<()> {
     on_capability("9.0", |device| every_family(device, DType::Bf16, NF4))
+}
+
+/// `TRAINER_SEED` draws other sizes.
+#[test]
+#[ignore = "needs PEFT and transformers in TRAINER_PYTHON"]
+fn other_sizes_match_transformers() -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let seed = std::env::var("TRAINER_SEED").unwrap_or("1".into());
+    let is_scripted = |name: &&str| {
+        let numbers = read_json::<Value>(&case(name).join("expected.json"));
+        numbers.is_ok_and(|numbers| numbers.get("base_grad_norms").is_some())
+    };
+    let names = Vec::from_iter(cases().filter(is_scripted));
+    let flags = names.iter().copied().chain(["--vary", "--seed", &seed, "--output"]).map(Path::new);
+    python("make_models.py", &Vec::from_iter(flags.chain([scratch.path()])));
+    let compare_all = |mut device: Device| {
+        names.iter().try_for_each(|&name| {
+            let case = scratch.path().join(name);
+            compare(&mut device, &case, &case, DType::F32, Storage::Dense).context(name)?;
+            compare(&mut device, &case, &case, DType::F32, NF4).context(name)?;
+            compare_full(&mut device, &case).context(name)
+        })
+    };
+    compare_all(cpu()).context("on the CPU")?;
+    on_gpu(compare_all).context("on the simulator")
 }

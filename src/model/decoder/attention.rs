@@ -218,7 +218,7 @@ impl SelfAttention {
             window: self.window,
             scale: self.scale,
             soft_cap: self.soft_cap,
-            slopes: has_slopes.then(|| buffers.position_tables.of(&self.positions)),
+            slopes: has_slopes.then(|| buffers.position_tables.of(&self.positions).values),
             out: match self.gated {
                 true => self.halves(self.gates_and_out(block))[1],
                 false => projection.input_buffer(Lifetime::Saved, "out", tokens),
@@ -236,7 +236,8 @@ impl SelfAttention {
     fn rotation(&self, block: &BlockPass<'_>, qkv: Matrix, inverse: bool) -> Option<Op<'static>> {
         let Positions::Rotary { pairing, .. } = self.positions else { return None };
         let table = block.layer.buffers.position_tables.of(&self.positions);
-        let positions = block.layer.buffers.inputs.positions.top(qkv.rows);
+        let positions = table.rows.unwrap_or(block.layer.buffers.inputs.positions).top(qkv.rows);
+        let table = table.values;
         Some(Op::Rotary(Rotary { qkv, layout: self.heads, pairing, table, positions, inverse }))
     }
 

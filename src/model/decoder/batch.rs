@@ -15,6 +15,8 @@ pub struct Batch {
     pub(super) row_keys: Vec<u32>,
     /// Each sequence's length, and how many of its first tokens see one another.
     pub(super) spans: Vec<(usize, usize)>,
+    /// For each sequence, see [`Architecture::rotary_length`].
+    pub(super) rotary_lengths: Vec<usize>,
     /// The rows that reach the head, and what each must predict.
     pub(super) scored_rows: Vec<u32>,
     pub(super) targets: Vec<u32>,
@@ -35,6 +37,7 @@ impl Batch {
         self.ids.extend(sequence.ids);
         let prefix = self.push_positions(architecture.two_axes, sequence.ids);
         self.spans.push((sequence.ids.len(), prefix));
+        self.rotary_lengths.push(architecture.rotary_length(sequence.ids.len()));
         if let Some(key) = dropout_key {
             self.row_keys.extend(row_keys(key, sequence.ids));
         }
@@ -50,9 +53,10 @@ impl Batch {
     }
 
     /// Completes the batch by giving common prefixes one set of rows, where their activations are
-    /// the same: not where a token sees later ones.
+    /// the same: not where a token sees later ones, nor where lengths change the frequencies.
     pub fn sharing_prefixes(mut self) -> Self {
-        if self.spans.iter().all(|&(_, prefix)| prefix == 0) {
+        let rotate_alike = self.rotary_lengths.is_sorted_by(|one, next| one == next);
+        if rotate_alike && self.spans.iter().all(|&(_, prefix)| prefix == 0) {
             self.prefixes = SharedPrefixes::find(&self.ids, self.spans.iter().map(|&(len, _)| len));
         }
         if let Some(SharedPrefixes { rows, firsts, .. }) = &self.prefixes {

@@ -74,14 +74,14 @@ pub(super) struct Buffers {
 impl Buffers {
     pub fn allocate(device: &mut Device, model: &Model, capacity: Capacity) -> Result<Self> {
         let Model { architecture, spec, .. } = model;
-        let Capacity { tokens, longest_sequence, passes } = capacity;
+        let Capacity { tokens, passes, .. } = capacity;
         let hidden = architecture.hidden;
         let trains = matches!(passes, Passes::Training { .. });
         let count = if trains { architecture.layers.len() + 1 } else { 2 };
         let (streams, _) = DeviceArena::carve(device, Purpose::Activations, |arena| {
             (0..count).map(|_| arena.matrix(tokens, hidden, DType::F32)).collect()
         })?;
-        let position_tables = PositionTables::allocate(device, architecture, longest_sequence)?;
+        let position_tables = PositionTables::allocate(device, architecture, capacity)?;
         let spans = Spans::allocate(device, tokens)?;
         let prefixes = PrefixMaps::allocate(device, tokens)?;
         let head_tokens = HeadTokens::allocate(device, model, tokens)?;

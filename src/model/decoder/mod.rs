@@ -17,6 +17,8 @@ mod positions;
 mod prefixes;
 mod tokens;
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 
 pub use attention::{QueryScale, SelfAttention};
@@ -31,7 +33,7 @@ pub use key_values::KeyValueSharing;
 use memory::Activations;
 pub use mlp::Mlp;
 pub use per_layer::{PerLayerGate, PerLayerInputs};
-pub use positions::Positions;
+pub use positions::{LongRotary, Positions};
 use prefixes::PrefixMaps;
 
 use super::arena::DeviceArena;
@@ -163,12 +165,27 @@ impl Decoder {
         cached: usize,
         y: Matrix,
     ) -> Result<()> {
+        self.logits_of_piece(device, model, ids, cached..ids.len(), y)
+    }
+
+    /// The same for a `piece` that ends before the `whole` sequence does.
+    pub fn logits_of_piece(
+        &mut self,
+        device: &mut Device,
+        model: &Model,
+        whole: &[u32],
+        piece: Range<usize>,
+        y: Matrix,
+    ) -> Result<()> {
+        let ids = &whole[..piece.end];
+        let cached = piece.start;
         let count = y.rows;
         ensure!(count > 0 && cached + count <= ids.len(), "logits of cached tokens");
         ensure!(cached == 0 || self.buffers.capacity.passes == Passes::Generation, "no cache");
         let tokens = ids.len() - cached;
         let mut batch = Batch::default();
         batch.push(&model.architecture, Sequence { ids, labels: &[] }, None);
+        batch.rotary_lengths.fill(model.architecture.rotary_length(whole.len()));
         batch.scored_rows.extend((tokens - count) as u32..tokens as u32);
         batch.targets.resize(count, 0);
         self.run_layers(device, model, &batch, cached, 0.0)?;
@@ -266,7 +283,7 @@ impl Decoder {
         for (view, values) in columns.into_iter().filter(|(_, values)| !values.is_empty()) {
             device.upload(view.top(values.len() / view.cols), values)?;
         }
-        Ok(())
+        self.buffers.position_tables.upload(device, batch, cached)
     }
 
     fn cross_entropy(

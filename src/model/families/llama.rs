@@ -10,7 +10,7 @@ use crate::model::{Architecture, LinearModule, Modules};
 
 pub const FAMILY: Family = Family { model_type: "llama", classes: &["LlamaForCausalLM"], describe };
 
-fn describe(config: &Config) -> Result<Architecture> {
+pub fn describe(config: &Config) -> Result<Architecture> {
     let attention = config.flag("attention_bias", false)?;
     let biases = Biases { qkv: attention, output: attention, mlp: config.flag("mlp_bias", false)? };
     decoder(config, "LLaMA", biases)
@@ -70,13 +70,30 @@ pub fn with_positions(
         head: "lm_head",
     };
     let layers = vec![layer(NORMS, attention, mlp); count];
-    let context = ["max_position_embeddings", "max_sequence_length", "model_max_length"];
     Ok(Architecture {
         epsilon: config.positive("rms_norm_eps", Some(1e-6))? as f32,
         tied: config.flag("tie_word_embeddings", false)?,
-        context: config.length(config.spelling(&context))?.unwrap_or(2048),
+        context: context(config)?,
         ..Architecture::new(family, config.size("vocab_size")?, hidden, layers, modules)
     })
+}
+
+pub fn context(config: &Config) -> Result<usize> {
+    let keys = ["max_position_embeddings", "max_sequence_length", "model_max_length"];
+    Ok(config.length(config.spelling(&keys))?.unwrap_or(2048))
+}
+
+/// Makes each MLP's gate and up one matrix.
+pub fn join_gate_and_up(architecture: &mut Architecture) {
+    for block in architecture.layers.iter_mut().flatten() {
+        if let AnyBody::Mlp(Mlp { up, .. }) = &mut block.body {
+            *up = vec![joined("mlp.gate_up_proj", up)];
+        }
+    }
+}
+
+pub fn joined(name: &'static str, parts: &[LinearModule]) -> LinearModule {
+    LinearModule { name, outputs: parts.iter().map(|part| part.outputs).sum(), ..parts[0] }
 }
 
 /// What most families call the norms before attention and before the MLP.

@@ -1,18 +1,17 @@
-//! Mistral: LLaMA with a sliding window in every layer.
+//! Mistral: LLaMA with a sliding window in every layer, or in those that `layer_types` lists.
 
 use anyhow::Result;
 
-use super::{Family, llama};
+use super::{Family, layer_types, llama};
 use crate::model::Architecture;
 use crate::model::config::Config;
 
 pub const FAMILY: Family =
     Family { model_type: "mistral", classes: &["MistralForCausalLM"], describe };
 
-fn describe(config: &Config) -> Result<Architecture> {
+pub fn describe(config: &Config) -> Result<Architecture> {
     let mut architecture = llama::decoder(config, "Mistral", llama::Biases::default())?;
-    let window = window(config)?;
-    architecture.attentions_mut().for_each(|attention| attention.window = window);
+    layer_types::set_windows(config, &mut architecture, window(config)?, |_| true)?;
     Ok(architecture)
 }
 

@@ -3,13 +3,19 @@
 mod baichuan;
 mod chatglm;
 mod chatglm_6b;
+mod glm;
 mod glm4;
+mod internlm3;
+mod layer_types;
 mod llama;
+mod ministral;
 mod mistral;
+mod phi3;
 mod qwen;
 mod qwen2;
 mod qwen3;
 mod rotary;
+mod smollm3;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -26,12 +32,17 @@ struct Family {
 const FAMILIES: &[Family] = &[
     baichuan::FAMILY,
     chatglm::FAMILY,
+    glm::FAMILY,
     glm4::FAMILY,
+    internlm3::FAMILY,
     llama::FAMILY,
+    ministral::FAMILY,
     mistral::FAMILY,
+    phi3::FAMILY,
     qwen::FAMILY,
     qwen2::FAMILY,
     qwen3::FAMILY,
+    smollm3::FAMILY,
 ];
 
 pub(super) fn describe(config: &Config) -> Result<Architecture> {

@@ -6,7 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::backend::op::Pairing;
 use crate::model::config::Config;
-use crate::model::decoder::Positions;
+use crate::model::decoder::{LongRotary, Positions};
+
+const SHARE: &str = "partial_rotary_factor";
+const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
 /// `θ^(−2i / width)` for each pair of `width` channels.
 pub fn frequencies(theta: f64, width: usize) -> impl Iterator<Item = f64> {
@@ -14,73 +17,199 @@ pub fn frequencies(theta: f64, width: usize) -> impl Iterator<Item = f64> {
 }
 
 pub fn positions(pairing: Pairing, frequencies: impl IntoIterator<Item = f64>) -> Positions {
-    let frequencies = frequencies.into_iter().map(|frequency| frequency as f32).collect();
-    Positions::Rotary { pairing, frequencies, factor: 1.0 }
+    Positions::Rotary { pairing, frequencies: narrowed(frequencies), factor: 1.0, long: None }
+}
+
+fn narrowed(frequencies: impl IntoIterator<Item = f64>) -> Vec<f32> {
+    frequencies.into_iter().map(|frequency| frequency as f32).collect()
 }
 
 /// Rotation of whole heads, in halves.
 pub fn read(config: &Config, head_size: usize) -> Result<Positions> {
-    let (share, frequencies) = share_and_frequencies(config, head_size)?;
-    ensure!(share == 1.0, "\"partial_rotary_factor\": {share} is not implemented; only 1 is");
-    Ok(positions(Pairing::Halves, frequencies))
+    Rope::read(config)?.whole(head_size)
 }
 
 /// Rotation of the share of each head that `partial_rotary_factor` gives.
 pub fn partial(config: &Config, head_size: usize, pairing: Pairing) -> Result<Positions> {
-    Ok(positions(pairing, share_and_frequencies(config, head_size)?.1))
+    Rope::read(config)?.positions(head_size, pairing)
 }
 
-/// Reads `rope_theta` with `rope_scaling`, or `rope_parameters`, which holds both.
-fn share_and_frequencies(config: &Config, head_size: usize) -> Result<(f64, Vec<f64>)> {
-    let mut theta = config.positive("rope_theta", Some(10_000.0))?;
-    let mut share = config.positive("partial_rotary_factor", Some(1.0))?;
-    let mut stretched = None;
-    for key in ["rope_parameters", "rope_scaling"] {
-        let Some(section) = config.section(key)? else { continue };
-        theta = section.positive("rope_theta", Some(theta))?;
-        share = section.positive("partial_rotary_factor", Some(share))?;
-        stretched = Some(scaled(&section, theta, width(head_size, share)?).context(key)?);
+/// transformers' `rope_parameters`: one section, with its gaps filled from the rest of the config.
+pub struct Rope {
+    pub section: Config,
+    /// What the section is called, for messages.
+    key: &'static str,
+    /// `rope_type`
+    pub kind: String,
+    theta: f64,
+    share: f64,
+    context: usize,
+    pub original_context: usize,
+}
+
+impl Rope {
+    /// `rope_scaling` takes the place of `rope_parameters`, but for its θ.
+    pub fn read(config: &Config) -> Result<Self> {
+        let theta = config.positive("rope_theta", Some(10_000.0))?;
+        let newer =
+            Self::new(config, "rope_parameters", config.section("rope_parameters")?, theta)?;
+        match config.section("rope_scaling")? {
+            Some(older) => Self::new(config, "rope_scaling", Some(older), newer.theta),
+            None => Ok(newer),
+        }
     }
-    let plain = frequencies(theta, width(head_size, share)?);
-    Ok((share, stretched.unwrap_or_else(|| plain.collect())))
-}
 
-fn width(head_size: usize, share: f64) -> Result<usize> {
-    let width = (head_size as f64 * share) as usize;
-    ensure!(
-        share == 1.0 || width.is_multiple_of(2) && (2..=head_size).contains(&width),
-        "a \"partial_rotary_factor\" of {share} picks no whole pairs of {head_size} channels"
-    );
-    Ok(width)
-}
+    pub fn new(
+        config: &Config,
+        key: &'static str,
+        section: Option<Config>,
+        theta: f64,
+    ) -> Result<Self> {
+        let section = section.unwrap_or_default();
+        let share = config.positive(SHARE, Some(1.0))?;
+        let context = super::llama::context(config)?;
+        let original = config.length(ORIGINAL_CONTEXT)?;
+        let read = || {
+            let kind = section.get("rope_type")?.or(section.get("type")?);
+            anyhow::Ok(Self {
+                key,
+                kind: kind.unwrap_or_else(|| "default".to_owned()),
+                theta: section.positive("rope_theta", Some(theta))?,
+                share: section.positive(SHARE, Some(share))?,
+                context,
+                original_context: original.or(section.length(ORIGINAL_CONTEXT)?).unwrap_or(context),
+                section,
+            })
+        };
+        read().context(key)
+    }
 
-fn scaled(section: &Config, theta: f64, width: usize) -> Result<Vec<f64>> {
-    let plain = frequencies(theta, width);
-    let kind = section.get::<String>("rope_type")?.or(section.get("type")?);
-    let scaled = match kind.as_deref().unwrap_or("default") {
-        "default" => plain.collect(),
-        "linear" => {
-            let factor = section.positive("factor", None)?;
-            plain.map(|frequency| frequency / factor).collect()
+    /// For families whose code in transformers has no partial rotation.
+    pub fn whole(&self, head_size: usize) -> Result<Positions> {
+        let is_whole = self.share == 1.0 || self.kind == "proportional";
+        ensure!(is_whole, "\"{SHARE}\": {} is not implemented; only 1 is", self.share);
+        self.positions(head_size, Pairing::Halves)
+    }
+
+    pub fn positions(&self, head_size: usize, pairing: Pairing) -> Result<Positions> {
+        self.scaled(head_size, pairing).context(self.key)
+    }
+
+    fn scaled(&self, head_size: usize, pairing: Pairing) -> Result<Positions> {
+        let Self { section, share, .. } = self;
+        let width = (head_size as f64 * share) as usize;
+        ensure!(
+            *share == 1.0
+                || self.kind == "proportional"
+                || width.is_multiple_of(2) && (2..=head_size).contains(&width),
+            "a \"{SHARE}\" of {share} picks no whole pairs of {head_size} channels"
+        );
+        let plain = Vec::from_iter(frequencies(self.theta, width.min(head_size)));
+        let mut attention_factor = 1.0;
+        let mut long = None;
+        let scaled = match self.kind.as_str() {
+            "default" => plain,
+            "linear" => {
+                let factor = section.positive("factor", None)?;
+                plain.iter().map(|frequency| frequency / factor).collect()
+            }
+            // The slower pairs of a whole head stand still.
+            "proportional" => {
+                let factor = section.positive("factor", Some(1.0))?;
+                let all = frequencies(self.theta, head_size).enumerate();
+                all.map(|(pair, it)| if pair < width / 2 { it / factor } else { 0.0 }).collect()
+            }
+            "llama3" => self.llama3(&plain)?,
+            "yarn" => {
+                attention_factor = self.yarn_attention_factor()?;
+                self.yarn(&plain)?
+            }
+            "dynamic" => {
+                let factor = section.positive("factor", None)?;
+                long = Some(LongRotary::Dynamic { context: self.context, factor });
+                plain
+            }
+            "longrope" => {
+                let context = self.original_context;
+                let frequencies = narrowed(self.divided(&plain, "long_factor")?);
+                long = Some(LongRotary::Fixed { context, frequencies });
+                let growth = self.extension()?.max(1.0).log(context.max(2) as f64);
+                attention_factor =
+                    section.positive("attention_factor", Some((1.0 + growth).sqrt()))?;
+                self.divided(&plain, "short_factor")?
+            }
+            other => bail!(
+                "the type \"{other}\" is not implemented; linear, llama3, yarn, dynamic, longrope \
+                 and proportional are"
+            ),
+        };
+        section.refuse_unread(|_| true)?;
+        let frequencies = narrowed(scaled);
+        ensure!(frequencies.iter().all(|it| it.is_finite()), "its frequencies are not finite");
+        Ok(Positions::Rotary { pairing, frequencies, factor: attention_factor as f32, long })
+    }
+
+    /// How many times longer than the original the context is.
+    fn extension(&self) -> Result<f64> {
+        self.section.positive("factor", Some(self.context as f64 / self.original_context as f64))
+    }
+
+    fn llama3(&self, plain: &[f64]) -> Result<Vec<f64>> {
+        let factor = self.section.positive("factor", None)?;
+        let low = self.section.positive("low_freq_factor", None)?;
+        let high = self.section.positive("high_freq_factor", None)?;
+        ensure!(high > low, "high_freq_factor must be above low_freq_factor");
+        let stretch = |frequency: &f64| {
+            let turns = self.original_context as f64 * frequency / TAU;
+            let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+            frequency * (kept + (1.0 - kept) / factor)
+        };
+        Ok(plain.iter().map(stretch).collect())
+    }
+
+    /// Pairs that turn `beta_fast` times within the original context keep their frequency, those
+    /// that turn `beta_slow` times are slowed by the whole factor, and a ramp joins them.
+    fn yarn(&self, plain: &[f64]) -> Result<Vec<f64>> {
+        let factor = self.extension()?;
+        let pairs = plain.len() as f64;
+        let pair_with = |key, turns| {
+            let turns = self.section.positive(key, Some(turns))?;
+            anyhow::Ok(pairs * (self.original_context as f64 / (turns * TAU)).log(self.theta))
+        };
+        let mut low = pair_with("beta_fast", 32.0)?.max(0.0);
+        let mut high = pair_with("beta_slow", 1.0)?.min(2.0 * pairs - 1.0);
+        if self.section.flag("truncate", true)? {
+            low = low.floor();
+            high = high.ceil();
         }
-        "llama3" => {
-            let factor = section.positive("factor", None)?;
-            let low = section.positive("low_freq_factor", None)?;
-            let high = section.positive("high_freq_factor", None)?;
-            let original = section.positive("original_max_position_embeddings", None)?;
-            ensure!(high > low, "high_freq_factor must be above low_freq_factor");
-            let stretch = |frequency: f64| {
-                let kept = ((original * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
-                frequency * (kept + (1.0 - kept) / factor)
-            };
-            plain.map(stretch).collect()
-        }
-        other => bail!(
-            "the type \"{other}\" is not implemented; \"linear\" and \"llama3\" are. If it only \
-             extends the model's native context, remove it to train within that context"
-        ),
-    };
-    section.ignore(&["original_max_position_embeddings"]);
-    section.refuse_unread(|_| true)?;
-    Ok(scaled)
+        // Notes that some files keep here.
+        self.section.ignore(&["finetuned", "max_position_embeddings"]);
+        let length = if high == low { 0.001 } else { high - low };
+        let stretch = |(pair, frequency): (usize, &f64)| {
+            let slowed = ((pair as f64 - low) / length).clamp(0.0, 1.0);
+            frequency * (1.0 - slowed + slowed / factor)
+        };
+        Ok(plain.iter().enumerate().map(stretch).collect())
+    }
+
+    fn yarn_attention_factor(&self) -> Result<f64> {
+        let log = self.extension()?.max(1.0).ln();
+        let magnitude = |weight: f64| 1.0 + 0.1 * weight * log;
+        let weight = |key| anyhow::Ok(self.section.get::<f64>(key)?.filter(|&it| it != 0.0));
+        let usual = match weight("mscale")?.zip(weight("mscale_all_dim")?) {
+            Some((above, below)) => magnitude(above) / magnitude(below),
+            None => magnitude(1.0),
+        };
+        self.section.positive("attention_factor", Some(usual))
+    }
+
+    fn divided(&self, plain: &[f64], key: &str) -> Result<Vec<f64>> {
+        let factors: Vec<f64> = self.section.required(key)?;
+        ensure!(
+            factors.len() == plain.len() && factors.iter().all(|&factor| factor > 0.0),
+            "\"{key}\" must list {} numbers above 0, one for each rotated pair",
+            plain.len()
+        );
+        Ok(plain.iter().zip(factors).map(|(frequency, factor)| frequency / factor).collect())
+    }
 }

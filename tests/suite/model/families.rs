@@ -22,14 +22,22 @@ fn altered(name: &str, changes: Value) -> Result<Architecture> {
 fn what_is_not_implemented_is_refused_by_name() {
     let quantized = |section: Value| json!({ "quantization_config": section });
     let cases = [
-        ("llama3", json!({"model_type": "gemma2"}), &["gemma2", "baichuan, chatglm, glm"][..]),
+        ("llama3", json!({"model_type": "llama4"}), &["llama4", "baichuan, chatglm, ", "phi3"][..]),
         ("llama3", json!({"architectures": ["LlamaForTokenClassification"]}), &["TokenClass"]),
+        ("llama3", json!({"rope_scaling": {"type": "axial"}}), &["rope_scaling", "axial", "yarn"]),
         (
-            "llama3",
-            json!({"rope_scaling": {"type": "yarn", "factor": 4}}),
-            &["rope_scaling", "yarn"],
+            "llama2",
+            json!({"rope_scaling": null, "rope_parameters": {"rope_type": "dynamic"}}),
+            &["factor"],
         ),
-        ("llama3", json!({"rope_parameters": {"rope_type": "dynamic"}}), &["dynamic"]),
+        ("phi3", json!({"partial_rotary_factor": 0.5}), &["long_factor", "4 numbers"]),
+        ("phi3", json!({"partial_rotary_factor": 0.2}), &["partial_rotary_factor", "pairs"]),
+        ("smollm3", json!({"no_rope_layers": [1]}), &["no_rope_layers", "1 of 2"]),
+        (
+            "ministral",
+            json!({"layer_types": ["chunked_attention", "full_attention"]}),
+            &["chunked"],
+        ),
         ("llama3", json!({"rope_scaling": {"factor": 2}}), &["factor"]),
         ("llama3", json!({"hidden_act": "gelu"}), &["hidden_act", "gelu"]),
         ("llama3", json!({"partial_rotary_factor": 0.5}), &["partial_rotary_factor"]),
@@ -39,7 +47,7 @@ fn what_is_not_implemented_is_refused_by_name() {
         ("llama3", json!({"num_key_value_heads": 3}), &["4 attention heads", "3 key"]),
         ("llama3", json!({"num_hidden_layers": 1_000_000_000}), &["num_hidden_layers", "1024"]),
         ("llama3", json!({"hidden_size": "128"}), &["hidden_size"]),
-        ("llama3", json!({"head_dim": 512}), &["512"]),
+        ("llama3", json!({"head_dim": 514}), &["514"]),
         ("llama3", quantized(json!({"quant_method": "gptq"})), &["gptq", "16-bit"]),
         ("llama3", quantized(json!({"quant_method": "awq"})), &["awq"]),
         ("llama3", quantized(json!({"load_in_8bit": true})), &["load_in_8bit"]),
@@ -151,7 +159,7 @@ proptest! {
 
     #[test]
     fn an_odd_value_is_refused_or_gives_a_model_that_can_be_planned(
-        name in prop::sample::select(&CASES),
+        name in prop::sample::select(CASES),
         key in any::<prop::sample::Index>(),
         value in prop::sample::select(vec![
             json!(null), json!(0), json!(1), json!(-1), json!(3), json!(0.5), json!(1 << 22),

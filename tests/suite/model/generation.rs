@@ -19,7 +19,12 @@ fn cached_logits_match(
     let model =
         load_adapted(device, &case(name), &case(name).join("adapter"), DType::F32, storage)?;
     let mut generator = Generator::allocate(device, &model, 400)?;
+    let mut rotary_length = 0;
     let mut compare = |device: &mut Device, ids: &[u32], reused: usize| {
+        // Other frequencies make every key another.
+        let before =
+            std::mem::replace(&mut rotary_length, model.architecture.rotary_length(ids.len()));
+        let reused = if before == rotary_length { reused } else { 0 };
         assert_eq!(generator.reusable(&model, ids), reused, "{name}");
         let whole = logits(device, &model, ids)?;
         let expected = &whole[whole.len() - model.architecture.vocabulary..];
@@ -42,15 +47,15 @@ fn cached_logits_match(
         compare(device, &ids, last + 1)?;
         ids[1] = 78;
         compare(device, &ids, usize::from(name != "chatglm-6b"))?;
+        ids.push(79);
+        compare(device, &ids, ids.len() - 1)?;
     }
     device.clear()
 }
 
 #[test]
 fn cached_decoding_gives_the_training_logits_in_every_family() -> Result<()> {
-    CASES
-        .iter()
-        .try_for_each(|name| cached_logits_match(&mut cpu(), name, Storage::Dense, true))?;
+    cases().try_for_each(|name| cached_logits_match(&mut cpu(), name, Storage::Dense, true))?;
     cached_logits_match(&mut cpu(), "qwen3", NF4, true)
 }
 

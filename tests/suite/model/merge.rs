@@ -44,7 +44,7 @@ fn plain_logits(folder: &Path) -> Result<Vec<f32>> {
 /// In float32, so that no rounding hides an error.
 #[test]
 fn every_family_merges_exactly() -> Result<()> {
-    for (index, name) in CASES.into_iter().enumerate() {
+    for (index, name) in cases().enumerate() {
         let (device, folder, adapter) =
             (&mut cpu(), tempfile::tempdir()?, case(name).join("adapter"));
         let storage = [NF4, Storage::Dense][index % 2];

@@ -29,7 +29,13 @@ fn with_dropout() -> Lora {
 }
 
 fn compare(device: &mut Device, model: &Model, name: &str, tolerance: f64) -> Result<()> {
-    let records = related(name)?;
+    let mut records = related(name)?;
+    let rotary_length = |record: &Record| model.architecture.rotary_length(record.input_ids.len());
+    if records.iter().any(|record| rotary_length(record) > 0) {
+        let mixed = batch(model, &records, None).sharing_prefixes();
+        ensure!(mixed.rows() == mixed.tokens(), "rows are shared across rotary frequencies");
+        records.retain(|record| rotary_length(record) == 0);
+    }
     let apart = batch(model, &records, Some(7));
     let shared = apart.clone().sharing_prefixes();
     // ChatGLM-6B's prompt sees its own end, so equal prefixes have different activations.
@@ -45,7 +51,7 @@ fn compare(device: &mut Device, model: &Model, name: &str, tolerance: f64) -> Re
 #[test]
 fn in_every_family() -> Result<()> {
     let device = &mut cpu();
-    for name in CASES {
+    for name in cases() {
         let dora = Lora { dora: true, ..with_dropout() };
         for trained in
             [Trained::Adapter(with_dropout()), Trained::Adapter(dora), Trained::Everything]

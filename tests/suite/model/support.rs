@@ -19,7 +19,7 @@ use trainer::store::tensor_file::TensorWriter;
 
 use crate::support::fixture;
 
-pub const CASES: [&str; 16] = [
+pub const CASES: &[&str] = &[
     "baichuan-13b",
     "baichuan-7b",
     "baichuan2-13b",
@@ -28,15 +28,29 @@ pub const CASES: [&str; 16] = [
     "chatglm2-6b",
     "chatglm2-6b-32k",
     "chatglm3-6b-32k",
+    "glm-edge",
     "glm4",
     "glm4-0414",
+    "internlm3",
     "llama2",
     "llama3",
+    "ministral",
     "mistral",
+    "phi3",
     "qwen1",
     "qwen2",
     "qwen3",
+    "qwen3-yarn",
+    "smollm3",
 ];
+
+/// All cases, or those that `TRAINER_CASES` lists, for quicker tests while a family is added.
+pub fn cases() -> impl Iterator<Item = &'static str> {
+    let chosen = std::env::var("TRAINER_CASES").ok();
+    let is_chosen =
+        move |name: &&str| chosen.as_ref().is_none_or(|it| it.split(',').any(|it| it == *name));
+    CASES.iter().copied().filter(is_chosen)
+}
 
 pub const NF4: Storage = Storage::Nf4 { double: true };
 
@@ -119,7 +133,11 @@ pub struct Record {
 }
 
 pub fn records(name: &str) -> Result<Vec<Record>> {
-    let batch: Value = read_json(&case(name).join("batch.json"))?;
+    records_in(&case(name))
+}
+
+pub fn records_in(folder: &Path) -> Result<Vec<Record>> {
+    let batch: Value = read_json(&folder.join("batch.json"))?;
     Ok(Vec::deserialize(&batch["sequences"])?)
 }
 

@@ -16,7 +16,7 @@ use crate::support::trainer;
 #[test]
 fn full_gradients_are_the_slopes_of_the_loss() -> Result<()> {
     use Role::*;
-    for name in CASES {
+    for name in cases() {
         let (device, records) = (&mut cpu(), &records(name)?[..1]);
         let model = load(device, &case(name), &spec(Trained::Everything))?;
         assert_eq!(model.trainable.count(), model.architecture.parameters());

@@ -226,7 +226,7 @@ fn dropout_follows_autograd_on_the_simulator() -> Result<()> {
 
 #[test]
 fn a_fresh_adapter_changes_nothing_in_any_family() -> Result<()> {
-    for (name, storage) in CASES.into_iter().zip([Storage::Dense, NF4].into_iter().cycle()) {
+    for (name, storage) in cases().zip([Storage::Dense, NF4].into_iter().cycle()) {
         let (device, ids) = (&mut cpu(), &records(name)?[0].input_ids);
         let mut logits_with = |trained| {
             let model = load(device, &case(name), &Spec { storage, ..spec(trained) })?;

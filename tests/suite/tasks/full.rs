@@ -10,7 +10,7 @@ use crate::support::on_gpu;
 
 /// The decoder's wiring is common to both; `model::trained` holds that to the slopes of the loss.
 fn every_family(mut device: Device) -> Result<()> {
-    for name in CASES {
+    for name in cases() {
         let mut shortest = records(name)?;
         shortest.sort_by_key(|record| record.input_ids.len());
         let gradients = |device: &mut Device| {
