@@ -16,6 +16,7 @@ from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import sentencepiece
 import tiktoken
@@ -221,7 +222,6 @@ def chat_ids(job: dict[str, Any]) -> list[list[int]]:
             add_generation_prompt=chat["prompt"],
             return_dict=True,
             date="26 Jul 2024",
-            strftime_now=datetime(2024, 7, 26).strftime,
             **chat.get("variables", {}),
         )["input_ids"]
         for chat in job["chats"]
@@ -230,7 +230,9 @@ def chat_ids(job: dict[str, Any]) -> list[list[int]]:
 
 def run(job: dict[str, Any]) -> list[list[int]]:
     if "chats" in job:
-        return chat_ids(job)
+        today = mock.Mock(now=lambda: datetime(2024, 7, 26))
+        with mock.patch("transformers.utils.chat_template_utils.datetime", today):
+            return chat_ids(job)
     return list(map(encoder(Path(job["folder"])), job["texts"]))
 
 

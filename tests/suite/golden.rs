@@ -102,6 +102,25 @@ fn every_family(mut device: Device, compute: DType, storage: Storage) -> Result<
     })
 }
 
+/// `TRAINER_SEED` draws other sizes.
+fn other_sizes(mut device: Device) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let seed = std::env::var("TRAINER_SEED").unwrap_or("1".into());
+    let is_scripted = |name: &&str| {
+        let numbers = read_json::<Value>(&case(name).join("expected.json"));
+        numbers.is_ok_and(|numbers| numbers.get("base_grad_norms").is_some())
+    };
+    let names = Vec::from_iter(cases().filter(is_scripted));
+    let flags = names.iter().copied().chain(["--vary", "--seed", &seed, "--output"]).map(Path::new);
+    python("make_models.py", &Vec::from_iter(flags.chain([scratch.path()])));
+    names.iter().try_for_each(|&name| {
+        let case = scratch.path().join(name);
+        compare(&mut device, &case, &case, DType::F32, Storage::Dense).context(name)?;
+        compare(&mut device, &case, &case, DType::F32, NF4).context(name)?;
+        compare_full(&mut device, &case).context(name)
+    })
+}
+
 fn quantized_checkpoint(mut device: Device) -> Result<()> {
     let folder = fixture("nf4/llama3-bnb-4bit");
     compare(&mut device, &case("llama3"), &folder, DType::F32, NF4)?;
@@ -147,6 +166,12 @@ macro_rules! on_device {
             }
 
             #[test]
+            #[ignore = "needs PEFT and transformers in TRAINER_PYTHON"]
+            fn float32_at_other_sizes() -> Result<()> {
+                $on(other_sizes)
+            }
+
+            #[test]
             fn bf16() -> Result<()> {
                 $on(|device| every_family(device, DType::Bf16, Storage::Dense))
             }
@@ -185,29 +210,4 @@ fn on_the_simulator_as_8_0() -> Result<()> {
 #[test]
 fn on_the_simulator_as_9_0() -> Result<()> {
     on_capability("9.0", |device| every_family(device, DType::Bf16, NF4))
-}
-
-/// `TRAINER_SEED` draws other sizes.
-#[test]
-#[ignore = "needs PEFT and transformers in TRAINER_PYTHON"]
-fn other_sizes_match_transformers() -> Result<()> {
-    let scratch = tempfile::tempdir()?;
-    let seed = std::env::var("TRAINER_SEED").unwrap_or("1".into());
-    let is_scripted = |name: &&str| {
-        let numbers = read_json::<Value>(&case(name).join("expected.json"));
-        numbers.is_ok_and(|numbers| numbers.get("base_grad_norms").is_some())
-    };
-    let names = Vec::from_iter(cases().filter(is_scripted));
-    let flags = names.iter().copied().chain(["--vary", "--seed", &seed, "--output"]).map(Path::new);
-    python("make_models.py", &Vec::from_iter(flags.chain([scratch.path()])));
-    let compare_all = |mut device: Device| {
-        names.iter().try_for_each(|&name| {
-            let case = scratch.path().join(name);
-            compare(&mut device, &case, &case, DType::F32, Storage::Dense).context(name)?;
-            compare(&mut device, &case, &case, DType::F32, NF4).context(name)?;
-            compare_full(&mut device, &case).context(name)
-        })
-    };
-    compare_all(cpu()).context("on the CPU")?;
-    on_gpu(compare_all).context("on the simulator")
 }

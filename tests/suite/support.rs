@@ -113,6 +113,7 @@ pub fn role() -> Option<String> {
 pub fn again(role: &str, variables: &[(&str, &str)]) -> Command {
     let mut command = simulated(&Command::new(std::env::current_exe().unwrap()));
     command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+    command.arg("--include-ignored");
     command.env(ROLE, role).envs(variables.iter().copied());
     command
 }

@@ -118,7 +118,10 @@ impl Template {
     pub(super) fn learn_support(&mut self) -> Result<()> {
         self.header = self.header()?.0.trim().to_owned();
         let generation_stops = self.answers.stops.clone();
-        let stops = self.stops_in(&dialogue(&[User, Assistant, User, Assistant]))?;
+        let sample = dialogue(&[User, Assistant, User, Assistant]);
+        // Phi-3 writes EOS behind the last answer's own stop token, which only the first reveals.
+        self.add_stops(self.stops_in(&sample)?);
+        let stops = self.stops_in(&sample)?;
         self.answers.stops.clear();
         self.add_stops(stops.into_iter().rev().chain(generation_stops));
         self.question_header = self.question_header()?.trim().to_owned();
