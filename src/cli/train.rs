@@ -13,6 +13,7 @@ use crate::backend::Device;
 use crate::dist::{self, ProcessGroup, ProcessRole, RankConfig};
 use crate::report::Reporter;
 use crate::train::engine::MemoryPlan;
+use crate::train::fetch::fetch_weights;
 use crate::train::hardware::Hardware;
 use crate::train::run::{self, Run, RunEnd};
 use crate::train::setup::Setup;
@@ -90,7 +91,8 @@ fn prepare(
     run::keep_global_batch(&mut setup, group, reporter)?;
     let mut forecast = run::plan_memory(&setup, group)?;
     reporter.say_section("Device and memory", setup.describe(&forecast));
-    group.local_main_first(dist::RankPhase::Downloading, || setup.fetch_weights(group))?;
+    group
+        .local_main_first(dist::RankPhase::Downloading, || fetch_weights(&mut setup.base, group))?;
     if let Some(note) = setup.train_stop_tokens()? {
         forecast = run::plan_memory(&setup, group)?;
         reporter.say(format!("note: {note}"));

@@ -14,7 +14,7 @@ use serde_json::{Map, Value};
 
 pub use cross_entropy::NextTokenLoss;
 
-/// The values of `task_type`. Advice names the first task that takes a kind of example.
+/// The values of `task_type`.
 pub const TASKS: &[Task] = &[cross_entropy::SFT, cross_entropy::PRETRAIN, dpo::DPO];
 
 #[derive(Debug)]
@@ -65,7 +65,8 @@ pub trait Objective: Debug + Send + Sync {
     fn weights(&self, score: &Score, scale: StepScale) -> [f64; 2];
 
     /// Whether the loss is the mean cross-entropy of the targets. Its weights are then known before
-    /// the forward pass, it includes the model's z-loss, and it has a perplexity.
+    /// the forward pass, it includes the model's z-loss, and it has a perplexity. Other losses get no
+    /// dropout, as in TRL: its noise would pass for a preference.
     fn is_cross_entropy(&self) -> bool {
         false
     }
@@ -73,11 +74,6 @@ pub trait Objective: Debug + Send + Sync {
     /// The model that scores every example before training, if any.
     fn reference(&self) -> Option<ReferenceModel> {
         None
-    }
-
-    /// As in TRL, dropout is off for preferences: its noise would pass for one.
-    fn uses_dropout(&self) -> bool {
-        self.is_cross_entropy()
     }
 
     /// What the plan prints after the task's name.

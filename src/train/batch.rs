@@ -1,10 +1,10 @@
 //! A set of examples, packed on the host into the micro-batches that the engine runs.
 
+use super::engine::RunShape;
 use super::split::{balance, micro_batches};
 use crate::data::Example;
-use crate::dist::World;
+use crate::model::Sequence;
 use crate::model::decoder::Batch;
-use crate::model::{Architecture, Sequence};
 use crate::objective::Score;
 
 #[derive(Clone, Copy, Debug)]
@@ -44,12 +44,12 @@ pub struct StepBatch {
 
 impl StepBatch {
     pub fn pack(
-        architecture: &Architecture,
-        samples: &[Sample<'_>],
+        job: &RunShape,
         most_tokens: usize,
-        world: World,
+        samples: &[Sample],
         dropout_key: Option<u64>,
     ) -> Self {
+        let RunShape { architecture, world, .. } = job;
         let sizes: Vec<usize> = samples.iter().map(|sample| sample.example.tokens()).collect();
         let own = balance(&sizes, world.size).swap_remove(world.rank);
         let own_sizes: Vec<usize> = own.iter().map(|&index| sizes[index]).collect();

@@ -8,9 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::batch::{MicroBatch, Sample, StepBatch};
 use super::checksum::hash_views;
-use super::optimizer::{Moments, Update};
+use super::optimizer::Moments;
 use super::shards::Shards;
-use crate::args;
 use crate::backend::{DType, Device, Extents, Matrix, Op, Purpose};
 use crate::dist::{ProcessGroup, World};
 use crate::model::decoder::{self, Capacity, Decoder, FlopCounter, LossWeights, Passes};
@@ -96,10 +95,9 @@ pub struct StepGradients {
     /// The useful arithmetic of all ranks.
     pub flops: f64,
     pub seconds: f64,
-    /// Of this rank's loss and squared norm, and of its gradients, before the sum. They tell whose
-    /// replay differs.
-    pub local_bits: [u64; 2],
-    pub local_hash: Option<blake3::Hash>,
+    /// The bits of this rank's loss and squared norm, and its gradients' hash, all from before the
+    /// sum. They tell whose replay differs.
+    pub local: ([u64; 2], Option<blake3::Hash>),
 }
 
 impl StepGradients {
@@ -144,13 +142,9 @@ impl TrainingEngine {
         let shards = Shards::new(model.trainable.values.cols, job.world, sharded);
         let moments = (moments.map(Ok))
             .or_else(|| training.then(|| Moments::allocate(device, shards, memory.paged)));
-        let passes = match training {
-            true => Passes::Training {
-                recomputed: memory.recomputed_layers,
-                keeps_outputs: memory.keeps_outputs,
-            },
-            false => Passes::Scoring,
-        };
+        let MemoryPlan { recomputed_layers: recomputed, keeps_outputs, .. } = memory;
+        let passes =
+            if training { Passes::Training { recomputed, keeps_outputs } } else { Passes::Scoring };
         let tokens = memory.micro_batch_tokens.max(job.longest_example);
         let capacity = Capacity { tokens, longest_sequence: job.longest_sequence, passes };
         let decoder = Decoder::allocate(device, &model, capacity)?;
@@ -177,13 +171,7 @@ impl TrainingEngine {
 
     /// Without a key, there is no dropout.
     pub fn pack(&self, samples: &[Sample<'_>], dropout_key: Option<u64>) -> StepBatch {
-        StepBatch::pack(
-            &self.model.architecture,
-            samples,
-            self.memory.micro_batch_tokens,
-            self.job.world,
-            dropout_key,
-        )
+        StepBatch::pack(&self.job, self.memory.micro_batch_tokens, samples, dropout_key)
     }
 
     /// The forward pass alone.
@@ -274,19 +262,8 @@ impl TrainingEngine {
             loss_scale,
             flops,
             seconds: started.elapsed().as_secs_f64(),
-            local_bits,
-            local_hash: local_hash.transpose()?,
+            local: (local_bits, local_hash.transpose()?),
         })
-    }
-
-    pub fn update(
-        &self,
-        device: &mut Device,
-        group: &ProcessGroup,
-        settings: &args::Optimizer,
-        update: Update,
-    ) -> Result<()> {
-        self.moments()?.apply(device, group, &self.model.trainable, settings, update)
     }
 
     /// Between steps: whether the expanded weights still are what the frozen ones give.
@@ -320,7 +297,9 @@ impl TrainingEngine {
         if held.cols == whole.cols {
             return Ok(held);
         }
-        self.moments()?.shards.assemble(device, group, held, whole).map(|()| whole)
+        let shards = self.moments()?.shards;
+        shards.insert(device, held, whole)?;
+        shards.gather(device, group, whole).map(|()| whole)
     }
 
     /// Runs the layers, and returns the place for the micro-batch's losses.
@@ -333,7 +312,7 @@ impl TrainingEngine {
         if pending.rows + micro.batch.scored() > self.results.rows {
             self.collect(device, pending)?;
         }
-        let lora = self.model.spec.lora().filter(|_| self.job.objective.uses_dropout());
+        let lora = self.model.spec.lora().filter(|_| self.job.objective.is_cross_entropy());
         let dropout_rate = lora.map_or(0.0, |lora| lora.dropout as f32);
         self.decoder.forward(device, &self.model, &micro.batch, dropout_rate)?;
         let start = pending.rows;

@@ -169,16 +169,6 @@ impl<'a> Planner<'a> {
 
     /// An fp16 run may have to go on in bf16, so it reserves memory for that.
     pub fn forecast(&self, plan: MemoryPlan) -> Result<Forecast> {
-        let mut forecast = self.forecast_as_it_starts(plan)?;
-        if self.job.spec.compute == DType::F16 {
-            let in_bf16 = Planner { job: &self.job.in_bf16(), ..*self }.forecast(plan)?;
-            let more = in_bf16.total().saturating_sub(forecast.total());
-            forecast.parts.extend((more > 0).then_some(("bf16 reserve", more)));
-        }
-        Ok(forecast)
-    }
-
-    fn forecast_as_it_starts(&self, plan: MemoryPlan) -> Result<Forecast> {
         let mut device = self.hardware.dry();
         let engine = TrainingEngine::allocate(&mut device, self.job, plan)?;
         let footprint = |buffer: &Matrix| self.hardware.footprint(buffer.cols);
@@ -195,6 +185,11 @@ impl<'a> Planner<'a> {
             ("working memory", working),
             self.hardware.overhead(),
         ];
+        let total: u64 = parts.iter().map(|(_, bytes)| bytes).sum();
+        if self.job.spec.compute == DType::F16 {
+            let in_bf16 = Planner { job: &self.job.in_bf16(), ..*self }.forecast(plan)?;
+            parts.push(("bf16 reserve", in_bf16.total().saturating_sub(total)));
+        }
         parts.retain(|&(_, bytes)| bytes > 0);
         Ok(Forecast {
             plan,
@@ -257,9 +252,8 @@ impl<'a> Planner<'a> {
             ..MemoryPlan::default()
         };
         if self.forecast(free)?.fits() {
-            remedies.push(
-                "leaving out gradient_checkpointing, micro_batch_tokens and optimizer_state".into(),
-            );
+            let keys = "gradient_checkpointing, micro_batch_tokens and optimizer_state";
+            remedies.push(format!("leaving out {keys}"));
         } else if let Some(length) = self.longest_that_fits(free)? {
             remedies.push(format!("max_seq_length {length}"));
         }
@@ -268,12 +262,9 @@ impl<'a> Planner<'a> {
         } else if remedies.len() == 1 {
             remedies.push("a smaller model or lora_rank".into());
         }
-        let stage_3 = match self.settings.zero_stage {
-            3 => {
-                " ZeRO stage 3 would divide the weights among the ranks; here each holds them all."
-            }
-            _ => "",
-        };
+        let stage_3 =
+            " ZeRO stage 3 would divide the weights among the ranks; here each holds them all.";
+        let stage_3 = if self.settings.zero_stage == 3 { stage_3 } else { "" };
         Ok(format!(
             "the run does not fit in the memory of {}.{stage_3} At its leanest it needs {leanest}.\n\
              What would fit: {}",

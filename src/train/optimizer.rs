@@ -1,13 +1,13 @@
 //! AdamW over the flat trainable vector.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
+use super::engine::TrainingEngine;
 use super::shards::Shards;
 use crate::args;
 use crate::backend::op::{AdamCoefficients, AdamW};
 use crate::backend::{DType, Device, Matrix, Op, Purpose};
 use crate::dist::ProcessGroup;
-use crate::model::Trainable;
 
 /// Of the weights that this rank updates.
 #[derive(Clone, Copy)]
@@ -44,20 +44,23 @@ impl Moments {
         device.run(Op::Zero(self.first))?;
         device.run(Op::Zero(self.second))
     }
+}
 
-    pub fn apply(
+impl TrainingEngine {
+    pub fn update(
         &self,
         device: &mut Device,
         group: &ProcessGroup,
-        trainable: &Trainable,
         settings: &args::Optimizer,
         update: Update,
     ) -> Result<()> {
-        let gradients = trainable.gradients.context("the model has no gradients")?;
+        let Moments { shards, first, second } = *self.moments()?;
+        let trainable = &self.model.trainable;
+        let gradients = self.gradients()?;
         let args::Optimizer { beta1, beta2, epsilon, weight_decay, .. } = *settings;
         let number = update.number as f64;
         let rate = update.learning_rate;
-        let groups = self.shards.updated().flat_map(|(range, held_at)| {
+        let groups = shards.updated().flat_map(|(range, held_at)| {
             let edge = trainable.decayed.clamp(range.start, range.end);
             [
                 (range.start..edge, held_at, weight_decay),
@@ -70,8 +73,8 @@ impl Moments {
             device.run(Op::AdamW(AdamW {
                 parameters: part(trainable.values),
                 gradients: part(gradients),
-                first_moments: held(self.first),
-                second_moments: held(self.second),
+                first_moments: held(first),
+                second_moments: held(second),
                 rounded: trainable.rounded.map(part),
                 coefficients: AdamCoefficients {
                     gradient_scale: update.gradient_scale as f32,
@@ -85,8 +88,8 @@ impl Moments {
                 },
             }))?;
         }
-        if self.shards.is_sharded() {
-            self.shards.gather(device, group, trainable.values)?;
+        if shards.is_sharded() {
+            shards.gather(device, group, trainable.values)?;
             return trainable.refresh(device);
         }
         trainable.finish_update(device)

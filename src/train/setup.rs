@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::engine::RunShape;
-use super::fetch::{base_access, falls_back, fetch, fetch_weights, open_adapter};
+use super::fetch::{base_access, falls_back, fetch, open_adapter};
 use super::hardware::Hardware;
 use super::memory::{Forecast, Planner};
 use super::schedule::Steps;
@@ -84,9 +84,8 @@ impl Setup {
             architecture.family
         );
 
-        if template
-            .as_ref()
-            .is_some_and(|it| falls_back(it, plan.data.template.as_deref(), adapter_folder))
+        let stated = plan.data.template.as_deref();
+        if template.as_ref().is_some_and(|it| falls_back(it, stated, adapter_folder))
             && let Err(doubt) = named.as_ref().unwrap_or(&base).confirm_no_template()
             && needs_template(&plan, grown.vocabulary)
         {
@@ -100,68 +99,75 @@ impl Setup {
         drop(progress);
         reporter.say_tally(&data.tally);
 
-        let global_batch = plan.run.global_batch(world.size);
-        let steps = count_steps(&plan, &data, global_batch);
-        let job = size_job(&plan, architecture, spec, &data, global_batch, world)?;
-        if job.longest_sequence > job.architecture.context {
+        let sets = || splits(&plan, &data).into_iter().flatten();
+        let longest_example = sets().map(Dataset::longest_example).max();
+        let longest_sequence = sets().map(Dataset::longest_sequence).max().unwrap_or(0);
+        if longest_sequence > architecture.context {
             reporter.say(format!(
-                "note: The longest sequence has {} tokens, and the model was made for {}.",
-                job.longest_sequence, job.architecture.context
+                "note: The longest sequence has {longest_sequence} tokens, and the model was made for {}.",
+                architecture.context
             ));
         }
-        Ok(Self { plan, hardware, base, continued, template, data, job, global_batch, steps })
+        let job = RunShape {
+            architecture,
+            spec,
+            objective: plan.objective(),
+            longest_sequence,
+            longest_example: longest_example
+                .context("there is nothing to train on, evaluate or predict")?,
+            step_tokens: 0,
+            generated_tokens: data.generated_tokens,
+            world,
+        };
+        let steps = Steps { per_epoch: 1, total: 0 };
+        let global_batch = plan.run.global_batch(world.size);
+        let mut setup =
+            Self { plan, hardware, base, continued, template, data, job, global_batch, steps };
+        setup.set_global_batch(global_batch);
+        Ok(setup)
     }
 
-    /// Replaces the batch that the arguments and the number of ranks give.
-    pub fn set_global_batch(&mut self, global_batch: usize) -> Result<()> {
-        let RunShape { architecture, spec, world, .. } = self.job.clone();
-        self.job = size_job(&self.plan, architecture, spec, &self.data, global_batch, world)?;
-        self.steps = count_steps(&self.plan, &self.data, global_batch);
+    /// Also sets what follows from it: the steps, and the most tokens that a rank gets in one.
+    pub fn set_global_batch(&mut self, global_batch: usize) {
+        let splits @ [train, ..] = splits(&self.plan, &self.data);
+        let all_tokens = splits.into_iter().flatten().next().map_or(0, Dataset::total_tokens);
+        let RunShape { longest_example, world, .. } = self.job;
+        let tokens = longest_example.saturating_mul(global_batch.div_ceil(world.size));
+        self.job.step_tokens = tokens.min(all_tokens as usize).max(longest_example);
+        self.steps =
+            train.map_or(self.steps, |it| Steps::new(&self.plan.run, it.len(), global_batch));
         self.global_batch = global_batch;
-        Ok(())
     }
 
     pub fn planner(&self) -> Planner<'_> {
         Planner::new(&self.job, &self.hardware, &self.plan.memory)
     }
 
-    pub fn fetch_weights(&mut self, group: &ProcessGroup) -> Result<()> {
-        fetch_weights(&mut self.base, group)
-    }
-
     /// The model, the run's length and the memory by purpose.
     pub fn describe(&self, forecast: &Forecast) -> String {
         let RunShape { architecture, spec, .. } = &self.job;
         let Steps { total, per_epoch } = self.steps;
+        let trained = forecast.trainable_weights;
+        let size = format!("{} parameters, {trained} trainable", architecture.parameters());
         let mut rows = vec![
-            ("device", format!("{} in {}", self.hardware.name(), spec.compute.name())),
-            (
-                "weights",
-                format!(
-                    "{} with {} parameters, {} trainable",
-                    architecture.family,
-                    architecture.parameters(),
-                    forecast.trainable_weights
-                ),
-            ),
+            format!("device     {} in {}", self.hardware.name(), spec.compute.name()),
+            format!("weights    {} with {size}", architecture.family),
         ];
         if let ranks @ 2.. = self.job.world.size {
             let sharded = spec.gradients && spec.trained == Trained::Everything;
             let state = if sharded { " and its share of the optimizer's state" } else { "" };
-            rows.push((
-                "ranks",
-                format!("{ranks}, each with such a device, the whole model{state}"),
+            rows.push(format!(
+                "ranks      {ranks}, each with such a device, the whole model{state}"
             ));
         }
         if self.plan.run.train {
             let batch = self.global_batch;
-            rows.push((
-                "in all",
-                format!("{total} steps of {batch} examples, {per_epoch} an epoch"),
+            rows.push(format!(
+                "in all     {total} steps of {batch} examples, {per_epoch} an epoch"
             ));
         }
-        rows.push(("memory", forecast.to_string().replace('\n', "\n           ")));
-        rows.iter().map(|(label, text)| format!("{label:<11}{text}")).collect::<Vec<_>>().join("\n")
+        rows.push(format!("memory     {forecast}").replace('\n', "\n           "));
+        rows.join("\n")
     }
 }
 
@@ -200,10 +206,8 @@ fn choose_template(
     let tokenizer = match plan.model.tokenizer.as_ref().zip(named_tokenizer) {
         Some((name, source)) => {
             let found = Tokenizer::load(source.folder())?;
-            Some(
-                found
-                    .with_context(|| format!("tokenizer_name_or_path: {name} has no tokenizer"))?,
-            )
+            ensure!(found.is_some(), "tokenizer_name_or_path: {name} has no tokenizer");
+            found
         }
         None => {
             let ours = adapter_folder.filter(|folder| Template::is_saved_in(folder));
@@ -230,37 +234,7 @@ fn needs_template(plan: &Plan, vocabulary: usize) -> bool {
         && data::prepare(plan, None, vocabulary, &|_| {}).is_err()
 }
 
-fn count_steps(plan: &Plan, data: &data::Prepared, global_batch: usize) -> Steps {
-    match data.train.as_ref().filter(|_| plan.run.train) {
-        Some(train) => Steps::new(&plan.run, train.len(), global_batch),
-        None => Steps { per_epoch: 1, total: 0 },
-    }
-}
-
-fn size_job(
-    plan: &Plan,
-    architecture: Architecture,
-    spec: Spec,
-    data: &data::Prepared,
-    global_batch: usize,
-    world: World,
-) -> Result<RunShape> {
-    let train = data.train.as_ref().filter(|_| plan.run.train);
-    let sets = || [train, data.eval.as_ref(), data.predict.as_ref()].into_iter().flatten();
-    let longest_example = sets().map(Dataset::longest_example).max();
-    let longest_example =
-        longest_example.context("there is nothing to train on, evaluate or predict")?;
-    let all_tokens = sets().next().map_or(0, Dataset::total_tokens);
-    let step_tokens =
-        longest_example.saturating_mul(global_batch.div_ceil(world.size)).min(all_tokens as usize);
-    Ok(RunShape {
-        architecture,
-        spec,
-        objective: plan.objective(),
-        longest_sequence: sets().map(Dataset::longest_sequence).max().unwrap_or(longest_example),
-        longest_example,
-        step_tokens: step_tokens.max(longest_example),
-        generated_tokens: data.generated_tokens,
-        world,
-    })
+/// The training, evaluation and test data, where the run uses them.
+pub fn splits<'a>(plan: &Plan, data: &'a data::Prepared) -> [Option<&'a Dataset>; 3] {
+    [data.train.as_ref().filter(|_| plan.run.train), data.eval.as_ref(), data.predict.as_ref()]
 }

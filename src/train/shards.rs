@@ -73,16 +73,9 @@ impl Shards {
         self.pieces(whole, held).try_for_each(|(whole, held)| copy(device, whole, held))
     }
 
-    /// Puts the whole vector together from what each rank holds.
-    pub fn assemble(
-        self,
-        device: &mut Device,
-        group: &ProcessGroup,
-        held: Matrix,
-        whole: Matrix,
-    ) -> Result<()> {
-        self.pieces(whole, held).try_for_each(|(whole, held)| copy(device, held, whole))?;
-        self.gather(device, group, whole)
+    /// The reverse. [`Self::gather`] then completes the whole vector.
+    pub fn insert(self, device: &mut Device, held: Matrix, whole: Matrix) -> Result<()> {
+        self.pieces(whole, held).try_for_each(|(whole, held)| copy(device, held, whole))
     }
 
     fn pieces(self, whole: Matrix, held: Matrix) -> impl Iterator<Item = (Matrix, Matrix)> {

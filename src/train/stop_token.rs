@@ -16,19 +16,14 @@ impl Setup {
     /// The weights must have been fetched, and memory is planned afterwards.
     pub fn train_stop_tokens(&mut self) -> Result<Option<String>> {
         let teaches = self.plan.run.train && self.plan.task.examples != ExampleKind::Document;
-        let (Some(template), Some(train), true) = (&self.template, &self.data.train, teaches)
-        else {
-            return Ok(None);
-        };
+        let Some(template) = self.template.as_ref().filter(|_| teaches) else { return Ok(None) };
+        let Some(train) = &self.data.train else { return Ok(None) };
         let RunShape { architecture, spec, .. } = &mut self.job;
         let resolved = spec.resolve(&mut architecture.clone())?;
+        let Trained::Adapter(lora) = &mut spec.trained else { return Ok(None) };
+        let head = architecture.tensors().pop();
         // A head that is trained whole needs no help, and PEFT cannot change rows of a normalised one.
-        let (Trained::Adapter(lora), Some(head), false) =
-            (&mut spec.trained, architecture.tensors().pop(), architecture.normalized_head)
-        else {
-            return Ok(None);
-        };
-        if resolved.trains(&head) {
+        if architecture.normalized_head || head.is_none_or(|head| resolved.trains(&head)) {
             return Ok(None);
         }
         let is_wanted = self.plan.adapter.train_stop_tokens;
@@ -47,19 +42,15 @@ impl Setup {
                 names.push(format!("{} ({token})", template.tokenizer().decode(&[token])?));
             }
         }
-        let outcome = match is_wanted {
-            true => {
-                "So that it can learn to stop, that token's rows of the embedding and head are \
-                 trained, and saved with the adapter."
-            }
-            false => "With train_stop_tokens off, it may never learn to stop.",
+        let outcome = if is_wanted {
+            "So that it can learn to stop, that token's rows of the embedding and head are trained, \
+             and saved with the adapter."
+        } else {
+            "With train_stop_tokens off, it may never learn to stop."
         };
-        Ok((!names.is_empty()).then(|| {
-            format!(
-                "The model has not been trained on the stop token {}. {outcome}",
-                names.join(" or ")
-            )
-        }))
+        let names = Some(names.join(" or ")).filter(|names| !names.is_empty());
+        Ok(names
+            .map(|it| format!("The model has not been trained on the stop token {it}. {outcome}")))
     }
 
     /// What it takes to serve the run's adapter, if it is more than usual.

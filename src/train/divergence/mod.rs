@@ -331,7 +331,8 @@ mod tests {
     #[test]
     fn a_fall_from_certainty_to_chance_is_divergence_however_long_the_answers() {
         for targets in [1.0, 2.0, 10.0] {
-            let (context, chance) = (ProbeContext { targets, ..PLAIN }, 2f64.ln() / targets);
+            let context = ProbeContext { targets, ..PLAIN };
+            let chance = 2f64.ln() / targets;
             let relapse = |steps| follow(context, &[(9.0, 10), (1e-4, 50), (chance, steps)]);
             let verdict = ProbeVerdict::Diverged { loss: chance, was: 1e-4 };
             assert_eq!(relapse(6), Some((66, verdict)));

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::RunEnd;
-use super::loader::{DataSplit, EXAMPLES_AT_A_TIME};
+use super::loader::DataSplit;
 use super::replica::Replica;
 use crate::args::Interval;
 use crate::data::Dataset;
@@ -88,13 +88,8 @@ impl<'a> Evaluator<'a> {
         prefix: &str,
         split: &DataSplit,
     ) -> Result<Vec<(String, f64)>> {
-        let samples = split.samples(0..split.set.len());
-        let progress = replica.group.progress();
-        let mut scores = Vec::new();
-        for some in samples.chunks(EXAMPLES_AT_A_TIME * replica.group.world.size) {
-            progress.show("evaluating", scores.len() as u64, samples.len() as u64);
-            scores.extend(replica.score(some)?);
-        }
+        let scores =
+            split.score(replica, &Vec::from_iter(0..split.set.len()), "evaluating", false)?;
         let objective = &self.setup.job.objective;
         let summary = objective.summarize(&scores);
         let perplexity = objective.is_cross_entropy().then(|| ("perplexity", summary.loss.exp()));

@@ -8,14 +8,14 @@ use super::replica::Replica;
 use super::saver::{Saver, restore};
 use crate::data::{Dataset, epoch_order};
 use crate::model::read_json;
-use crate::objective::ReferenceModel;
+use crate::objective::{ReferenceModel, Score};
 use crate::store::durable::pretty;
 use crate::train::batch::Sample;
-use crate::train::setup::Setup;
+use crate::train::setup::{Setup, splits};
 
 pub const REFERENCE_FILE: &str = "dpo_reference.json";
 /// For each rank. Enough to fill micro-batches evenly, and few enough to show progress.
-pub const EXAMPLES_AT_A_TIME: usize = 64;
+const EXAMPLES_AT_A_TIME: usize = 64;
 
 /// Cross-entropies under the reference model, by the example's index.
 type ReferenceScores = BTreeMap<usize, [f64; 2]>;
@@ -32,6 +32,26 @@ impl<'a> DataSplit<'a> {
         let sample =
             |index| Sample { example: self.set.example(index), reference: reference(index) };
         indices.into_iter().map(sample).collect()
+    }
+
+    /// Shows its progress under `label`. If `interruptible`, a signal cuts the result short.
+    pub fn score(
+        &self,
+        replica: &mut Replica,
+        indices: &[usize],
+        label: &str,
+        interruptible: bool,
+    ) -> Result<Vec<Score>> {
+        let progress = replica.group.progress();
+        let mut scores = Vec::new();
+        for some in indices.chunks(EXAMPLES_AT_A_TIME * replica.group.world.size) {
+            if interruptible && replica.group.signal()?.is_some() {
+                break;
+            }
+            progress.show(label, scores.len() as u64, indices.len() as u64);
+            scores.extend(replica.score(&self.samples(some.iter().copied()))?);
+        }
+        Ok(scores)
     }
 }
 
@@ -93,8 +113,7 @@ pub fn load_splits<'a>(
     saver: &mut Saver,
 ) -> Result<[Option<DataSplit<'a>>; 3]> {
     let trains = setup.plan.run.train;
-    let train = setup.data.train.as_ref().filter(|_| trains);
-    let sets = [train, setup.data.eval.as_ref(), setup.data.predict.as_ref()];
+    let sets = splits(&setup.plan, &setup.data);
     let Some(model) = setup.job.objective.reference() else {
         return Ok(sets.map(|set| Some(DataSplit { set: set?, reference: BTreeMap::new() })));
     };
@@ -113,13 +132,17 @@ pub fn load_splits<'a>(
     if !missing.is_empty() {
         let has_resumed = replica.group.on_main(|| Ok(saver.resumed.is_some()))?;
         let reloads = has_resumed || (model == ReferenceModel::Base && setup.continued.is_some());
-        match model {
-            ReferenceModel::Start if reloads => replica.load_start()?,
-            ReferenceModel::Base if reloads => replica.load_base()?,
-            _ => {}
+        if reloads {
+            if model == ReferenceModel::Start {
+                replica.load_start()
+            } else {
+                replica.load_base()
+            }?;
         }
         for (set, indices) in missing {
-            let scores = score_reference(replica, set, &indices)?;
+            let split = DataSplit { set, reference: BTreeMap::new() };
+            let scores = split.score(replica, &indices, "scoring the reference", trains)?;
+            let scores = indices.into_iter().zip(scores.iter().map(|it| it.cross_entropy));
             stored.entry(set.fingerprint()).or_default().extend(scores);
         }
         if has_resumed {
@@ -134,22 +157,4 @@ pub fn load_splits<'a>(
     }
     Ok(sets
         .map(|set| set.map(|set| DataSplit { set, reference: stored[&set.fingerprint()].clone() })))
-}
-
-fn score_reference(
-    replica: &mut Replica,
-    set: &Dataset,
-    indices: &[usize],
-) -> Result<ReferenceScores> {
-    let mut split = DataSplit { set, reference: BTreeMap::new() };
-    let progress = replica.group.progress();
-    for some in indices.chunks(EXAMPLES_AT_A_TIME * replica.group.world.size) {
-        if replica.plan.run.train && replica.group.signal()?.is_some() {
-            break;
-        }
-        progress.show("scoring the reference", split.reference.len() as u64, indices.len() as u64);
-        let scores = replica.score(&split.samples(some.iter().copied()))?;
-        split.reference.extend(some.iter().copied().zip(scores.iter().map(|it| it.cross_entropy)));
-    }
-    Ok(split.reference)
 }

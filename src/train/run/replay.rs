@@ -40,7 +40,8 @@ impl Replayer {
             let first = fingerprint(replica, gradients)?;
             let again = replica.recompute(batch, must_replay)?;
             let differs = first != fingerprint(replica, &again)?;
-            let Some(device) = find_faulty_device(replica, differs, gradients, &again)? else {
+            let locally = gradients.local != again.local;
+            let Some(device) = find_faulty_device(replica, differs, locally)? else {
                 if suspect {
                     replica.state.detector.confirm(norm, step);
                     let message = format!(
@@ -105,16 +106,10 @@ fn fingerprint(replica: &mut Replica, of: &StepGradients) -> Result<(blake3::Has
     Ok((hash_views(&mut replica.device, &reduced)?, of.summary.loss.to_bits(), of.norm.to_bits()))
 }
 
-/// Names the device that disagrees with itself, if a replay `differs` on any rank.
-fn find_faulty_device(
-    replica: &Replica,
-    differs: bool,
-    first: &StepGradients,
-    again: &StepGradients,
-) -> Result<Option<String>> {
-    let differs_locally =
-        first.local_hash != again.local_hash || first.local_bits != again.local_bits;
-    let all = replica.group.all_gather((replica.device_name(), differs, differs_locally))?;
+/// Names the device that disagrees with itself, if a replay `differs` on any rank. `locally`: it
+/// did so before the sum over the ranks.
+fn find_faulty_device(replica: &Replica, differs: bool, locally: bool) -> Result<Option<String>> {
+    let all = replica.group.all_gather((replica.device_name(), differs, locally))?;
     let differing = Vec::from_iter(all.iter().filter(|it| it.1).map(|it| it.0.as_str()));
     let locally = Vec::from_iter(all.iter().filter(|it| it.2).map(|it| it.0.as_str()));
     Ok(match differing.len() {

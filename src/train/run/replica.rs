@@ -53,7 +53,6 @@ impl<'a> Replica<'a> {
     ) -> Result<Self> {
         let job = if state.switched_to_bf16 { job.in_bf16() } else { job.clone() };
         let engine = TrainingEngine::allocate(&mut device, &job, state.memory)?;
-        let check = DeviceCheck::default();
         Ok(Self {
             plan,
             setup,
@@ -62,7 +61,7 @@ impl<'a> Replica<'a> {
             device,
             engine,
             state,
-            check,
+            check: DeviceCheck::default(),
             has_starting_weights: false,
         })
     }

@@ -215,7 +215,8 @@ pub fn keep_global_batch(
          examples instead of {}.",
         setup.global_batch
     ));
-    setup.set_global_batch(batch)
+    setup.set_global_batch(batch);
+    Ok(())
 }
 
 /// The commit that an earlier start of this run took its base from. The Hub's `main` may have moved.
@@ -264,9 +265,9 @@ fn identify(setup: &Setup, group: &ProcessGroup) -> Result<Identity> {
     identity.0.insert("the global batch".into(), setup.global_batch.to_string());
     identity.0.extend(contents.clone());
 
-    for (key, set) in
-        [("the evaluation data", &setup.data.eval), ("the test data", &setup.data.predict)]
-    {
+    let held_out =
+        [("the evaluation data", &setup.data.eval), ("the test data", &setup.data.predict)];
+    for (key, set) in held_out {
         contents.extend(set.iter().map(|set| (key.into(), short(set.fingerprint()))));
     }
     group.require_same(contents)?;
@@ -289,12 +290,11 @@ fn newly_named<'a>(
 fn read_named(path: &Path, identity: &Identity) -> Result<(Checkpoint, RunState)> {
     let hint = "to train on from its weights alone, give it as adapter_name_or_path instead";
     let unusable = || format!("cannot resume from {}; {hint}", path.display());
-    let (checkpoint, state) =
-        Checkpoint::open(path).and_then(state::read).with_context(unusable)?;
-    if let Some(difference) = identity.difference(&state.identity) {
+    let found = Checkpoint::open(path).and_then(state::read).with_context(unusable)?;
+    if let Some(difference) = identity.difference(&found.1.identity) {
         bail!("{} belongs to a different run: {difference}; {hint}", path.display());
     }
-    Ok((checkpoint, state))
+    Ok(found)
 }
 
 /// The checkpoint to continue from: the one asked for, or else the newest that is intact.

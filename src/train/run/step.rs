@@ -60,11 +60,11 @@ impl TrainStep {
         let learning_rate = replica.state.learning_rate(self.steps, &plan.schedule, step);
         let applied = gradients.is_finite();
         if applied {
-            let number = replica.state.updates + 1;
-            let update =
-                Update { number, learning_rate, gradient_scale: clip / gradients.loss_scale };
-            replica.engine.update(&mut replica.device, replica.group, &plan.optimizer, update)?;
-            replica.state.count_update(&gradients, learning_rate, &plan.loss_scale);
+            let Replica { engine, device, group, state, .. } = replica;
+            let gradient_scale = clip / gradients.loss_scale;
+            let update = Update { number: state.updates + 1, learning_rate, gradient_scale };
+            engine.update(device, group, &plan.optimizer, update)?;
+            state.count_update(&gradients, learning_rate, &plan.loss_scale);
         }
         replica.state.step += 1;
         replica.state.useful_flops += gradients.flops;

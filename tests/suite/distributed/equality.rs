@@ -144,3 +144,18 @@ fn a_stage_3_file_runs_if_it_fits_and_is_otherwise_refused_with_figures() {
     assert_says(&text, "ZeRO stage 3 would divide the weights");
     assert_says(&text, "of 9.0 MiB:");
 }
+
+#[test]
+fn log_level_shows_each_rank_s_phases_and_then_its_collectives() {
+    let scratch = Scratch::new();
+    let said = |level: &str| {
+        let flags = format!("--max_steps 1 --nproc 2 --divergence_guard false --log_level {level}");
+        expect_status(scratch.command(level, &flags).env_remove("RUST_LOG"), 0)
+    };
+    let info = said("info");
+    for phase in ["rank=0 name=loading the weights", "rank=1 name=training step 1", "name=saving"] {
+        assert!(info.lines().any(|it| it.contains(phase) && it.contains("time.busy")), "{info}");
+    }
+    assert!(!info.contains("collective{"), "{info}");
+    assert_says(&said("debug"), "collective{kind=AllReduce");
+}
