@@ -12,7 +12,9 @@ pub fn row_losses(memory: &Memory, logits: &Tensor, targets: Matrix) -> Result<T
     let targets = Tensor::from_vec(memory.integers(targets), targets.shape(), &Cpu)?;
     let labelled = targets.ne(NO_TARGET)?;
     let targets = labelled.where_cond(&targets, &targets.zeros_like()?)?;
-    let losses = candle_nn::ops::log_softmax(logits, 1)?.gather(&targets, 1)?.neg()?;
+    // candle-nn's log_softmax differentiates its shift, which adds a row's rounding to one logit.
+    let shifted = logits.broadcast_sub(&logits.max_keepdim(1)?.detach())?;
+    let losses = (shifted.exp()?.sum_keepdim(1)?.log()? - shifted.gather(&targets, 1)?)?;
     Ok(labelled.where_cond(&losses, &losses.zeros_like()?)?)
 }
 
