@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::Result;
 
 use super::CpuEngine;
-use super::team::TASK_ELEMENTS;
 use super::view::View;
+use super::workers::TASK_ELEMENTS;
 use crate::backend::op::checksum;
 
 pub fn add(engine: &mut CpuEngine, x: View<'_>, sum: View<'_>) -> Result<()> {

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail};
 
-use super::team::TASK_ELEMENTS;
 use super::view::{Arena, View, runs};
+use super::workers::TASK_ELEMENTS;
 use super::{CpuEngine, Memory};
 use crate::backend::op::{SplitHeads, SumRows};
 use crate::backend::{DType, Matrix};

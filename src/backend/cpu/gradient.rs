@@ -5,8 +5,8 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::pack::{PANEL, Packable, Packer, panel_words, steps};
-use super::team::Tasks;
 use super::view::{Arena, LINE, View, runs};
+use super::workers::Tasks;
 use super::{CpuEngine, Needs, Simd};
 use crate::backend::DType::{self, F32};
 

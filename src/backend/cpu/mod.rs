@@ -21,10 +21,10 @@ mod quantize;
 mod rotary;
 mod simd;
 mod system;
-mod team;
 #[cfg(test)]
 mod tests;
 mod view;
+mod workers;
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -41,7 +41,7 @@ pub use system::{
 use super::{Backend, BufferId, Checked, DType, ExpandedLength, Extents, Op, Placement};
 use memory::{CpuScratch, Memory};
 use simd::Simd;
-use team::Team;
+use workers::Workers;
 
 /// Beyond any machine, so that a mistyped count is refused before it exhausts the system.
 const MOST_THREADS: usize = 4096;
@@ -57,7 +57,7 @@ pub struct Cpu {
 /// The threads and their instruction set.
 struct CpuEngine {
     simd: Simd,
-    workers: Team,
+    workers: Workers,
     /// The sums of a matrix product between its passes.
     partials: CpuScratch,
 }
@@ -114,7 +114,7 @@ impl Cpu {
         let sensible = (1..=MOST_THREADS).contains(&threads);
         ensure!(sensible, "cannot run on {threads} threads; use from 1 to {MOST_THREADS}");
         let simd = Simd::new(isa)?;
-        let workers = Team::new(threads)?;
+        let workers = Workers::new(threads)?;
         tracing::debug!(isa = isa.name(), threads, available = ?Isa::available(), "CPU kernels");
         let processor = system::processor_name().unwrap_or_else(|| "CPU".into());
         let plural = if threads == 1 { "" } else { "s" };

@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use super::simd::math::{dot, sum};
 use super::simd::vectorized;
-use super::team::TASK_ELEMENTS;
 use super::view::{Arena, View, run};
+use super::workers::TASK_ELEMENTS;
 use super::{CpuEngine, CpuScratch, Memory, Needs};
 use crate::backend::DType::F32;
 use crate::backend::Matrix;

@@ -7,8 +7,8 @@ use anyhow::Result;
 
 use super::simd::math::dot;
 use super::simd::vectorized;
-use super::team::TASK_ELEMENTS;
 use super::view::View;
+use super::workers::TASK_ELEMENTS;
 use super::{CpuEngine, Memory};
 use crate::backend::op::{AdamCoefficients, AdamW};
 

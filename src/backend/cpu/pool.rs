@@ -81,7 +81,7 @@ impl Shared {
             let joined = self.state.fetch_update(SeqCst, SeqCst, join);
             seen = joined.unwrap_or_else(|closed| closed) / REGION;
             if joined.is_ok() {
-                // SAFETY: `Pool::run` keeps the job alive until all who joined have left.
+                // SAFETY: `ThreadPool::run` keeps the job alive until all who joined have left.
                 let job = unsafe { *self.job.load(SeqCst).cast::<RegionBody<'_>>() };
                 if panic::catch_unwind(AssertUnwindSafe(|| job(thread))).is_err() {
                     self.panicked.store(true, SeqCst);
@@ -93,12 +93,12 @@ impl Shared {
     }
 }
 
-pub struct Pool {
+pub struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
 }
 
-impl Pool {
+impl ThreadPool {
     /// `threads` includes the caller's.
     pub fn new(threads: usize) -> Result<Self> {
         let mut pool = Self { shared: Arc::default(), workers: Vec::new() };
@@ -126,7 +126,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.stopping.store(true, SeqCst);
         self.shared.opened.notify();
@@ -144,7 +144,7 @@ mod tests {
 
     #[test]
     fn sleeping_workers_wake_and_their_panic_reaches_the_caller() {
-        let (mut pool, all) = (Pool::new(3).unwrap(), Barrier::new(3));
+        let (mut pool, all) = (ThreadPool::new(3).unwrap(), Barrier::new(3));
         while pool.shared.opened.sleepers.load(SeqCst) < 2 {
             thread::sleep(OFFER);
         }

@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use super::pack::{PANEL, Packable, Packer, panel_words, steps};
 use super::simd::{DropoutMask, FETCH_ROWS, Panel, Simd};
-use super::team::Tasks;
 use super::view::{Arena, LINE, View, run, runs};
+use super::workers::Tasks;
 use super::{CpuEngine, Needs};
 use crate::backend::DType::{self, F32};
 

@@ -5,7 +5,7 @@ use std::f64::consts::FRAC_2_PI;
 use anyhow::Result;
 use candle_core::Tensor;
 
-use super::{memory::Memory, tape::Tape};
+use super::{memory::ReferenceMemory, tape::Tape};
 use crate::backend::Matrix;
 use crate::backend::op::Activation;
 
@@ -31,12 +31,12 @@ pub fn soft_capped(x: &Tensor, cap: Option<f32>) -> Result<Tensor> {
     Ok(((x / cap)?.tanh()? * cap)?)
 }
 
-pub fn forward(memory: &mut Memory, kind: Activation, x: Matrix, y: Matrix) -> Result<()> {
+pub fn forward(memory: &mut ReferenceMemory, kind: Activation, x: Matrix, y: Matrix) -> Result<()> {
     memory.store(y, &formula(kind, &memory.load(x)?)?)
 }
 
 pub fn backward(
-    memory: &mut Memory,
+    memory: &mut ReferenceMemory,
     kind: Activation,
     x: Matrix,
     dy: Matrix,

@@ -6,13 +6,13 @@ use anyhow::Result;
 use candle_core::{Device::Cpu, Tensor, WithDType};
 use candle_nn::ops::softmax;
 
-use super::{activation::soft_capped, memory::Memory, tape::Tape};
+use super::{activation::soft_capped, memory::ReferenceMemory, tape::Tape};
 use crate::backend::Matrix;
 use crate::backend::op::{Attention, Span};
 
 /// The output for the rows of one span, which `qkv` holds, from row `cached` on.
 fn formula(
-    memory: &Memory,
+    memory: &ReferenceMemory,
     qkv: &Tensor,
     attention: Attention<'_>,
     span: Span,
@@ -51,7 +51,11 @@ fn rows(span: Span) -> Range<usize> {
     span.start as usize..(span.start + span.len) as usize
 }
 
-pub fn forward(memory: &mut Memory, attention: Attention<'_>, cached: usize) -> Result<()> {
+pub fn forward(
+    memory: &mut ReferenceMemory,
+    attention: Attention<'_>,
+    cached: usize,
+) -> Result<()> {
     for &span in attention.spans.list() {
         let qkv = memory.load(attention.qkv.slice_rows(rows(span)))?;
         let out = formula(memory, &qkv, attention, span, cached)?;
@@ -62,7 +66,7 @@ pub fn forward(memory: &mut Memory, attention: Attention<'_>, cached: usize) -> 
 }
 
 pub fn backward(
-    memory: &mut Memory,
+    memory: &mut ReferenceMemory,
     attention: Attention<'_>,
     d_out: Matrix,
     d_qkv: Matrix,

@@ -4,7 +4,7 @@ use anyhow::Result;
 use candle_core::DType::{F32, F64};
 use candle_core::{D::Minus1, Device::Cpu, Tensor};
 
-use super::{memory::Memory, tape::Tape};
+use super::{memory::ReferenceMemory, tape::Tape};
 use crate::backend::Matrix;
 use crate::backend::op::{DeltaLayout, DeltaRule, Sequences};
 
@@ -87,7 +87,7 @@ fn sequence(
 }
 
 /// Also updates the state of a continued sequence.
-fn formula(memory: &mut Memory, tape: &mut Tape, rule: &DeltaRule<'_>) -> Result<Tensor> {
+fn formula(memory: &mut ReferenceMemory, tape: &mut Tape, rule: &DeltaRule<'_>) -> Result<Tensor> {
     let DeltaLayout { value_heads, key_size, value_size, taps, .. } = rule.layout;
     let shape = (value_heads, key_size, value_size);
     let parameters = rule.parameters.all().map(|parameter| tape.parameter(memory, parameter));
@@ -112,14 +112,14 @@ fn formula(memory: &mut Memory, tape: &mut Tape, rule: &DeltaRule<'_>) -> Result
     }
 }
 
-pub fn forward(memory: &mut Memory, rule: DeltaRule<'_>, out: Matrix) -> Result<()> {
+pub fn forward(memory: &mut ReferenceMemory, rule: DeltaRule<'_>, out: Matrix) -> Result<()> {
     let mut tape = Tape::new(memory, rule.projected)?;
     let values = formula(memory, &mut tape, &rule)?;
     memory.store(out, &values)
 }
 
 pub fn backward(
-    memory: &mut Memory,
+    memory: &mut ReferenceMemory,
     rule: DeltaRule<'_>,
     d_out: Matrix,
     d_projected: Matrix,

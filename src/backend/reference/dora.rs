@@ -3,11 +3,11 @@
 use anyhow::Result;
 use candle_core::Tensor;
 
-use super::{activation::soft_capped, linear::drop_out, memory::Memory, tape::Tape};
+use super::{activation::soft_capped, linear::drop_out, memory::ReferenceMemory, tape::Tape};
 use crate::backend::Matrix;
 use crate::backend::op::{Factor, Gains, Growth, RowLengths, Scale};
 
-fn scaled(memory: &Memory, tape: &mut Tape, factor: Factor) -> Result<Tensor> {
+fn scaled(memory: &ReferenceMemory, tape: &mut Tape, factor: Factor) -> Result<Tensor> {
     let x = tape.x.clone();
     Ok(match factor {
         Factor::One => x,
@@ -29,7 +29,7 @@ fn scaled(memory: &Memory, tape: &mut Tape, factor: Factor) -> Result<Tensor> {
     })
 }
 
-pub fn scale(memory: &mut Memory, op: Scale) -> Result<()> {
+pub fn scale(memory: &mut ReferenceMemory, op: Scale) -> Result<()> {
     let mut y = scaled(memory, &mut Tape::new(memory, op.x)?, op.factor)?;
     for term in [op.bias, op.addend].into_iter().flatten() {
         y = y.broadcast_add(&memory.load(term)?)?;
@@ -37,7 +37,12 @@ pub fn scale(memory: &mut Memory, op: Scale) -> Result<()> {
     memory.store(op.y, &y)
 }
 
-pub fn scale_backward(memory: &mut Memory, gains: Gains, x: Matrix, dy: Matrix) -> Result<()> {
+pub fn scale_backward(
+    memory: &mut ReferenceMemory,
+    gains: Gains,
+    x: Matrix,
+    dy: Matrix,
+) -> Result<()> {
     let mut tape = Tape::new(memory, x)?;
     let y = scaled(memory, &mut tape, Factor::Gains(gains))?;
     let dy = memory.load(dy)?;
@@ -45,7 +50,7 @@ pub fn scale_backward(memory: &mut Memory, gains: Gains, x: Matrix, dy: Matrix) 
     memory.store(x, &dx)
 }
 
-pub fn row_lengths(memory: &mut Memory, op: RowLengths) -> Result<()> {
+pub fn row_lengths(memory: &mut ReferenceMemory, op: RowLengths) -> Result<()> {
     let x = memory.load(op.x)?;
     let squares = match op.growth {
         None => x.sqr()?.sum_keepdim(1)?.t()?,

@@ -3,16 +3,21 @@
 use anyhow::Result;
 use candle_core::{Device::Cpu, Tensor};
 
-use super::{memory::Memory, quantize::dequantize, tape::Tape};
+use super::{memory::ReferenceMemory, quantize::dequantize, tape::Tape};
 use crate::backend::op::{Adapter, Linear, Projection, Weight};
 use crate::backend::{DType, Dropout, Matrix};
 
-fn formula(memory: &Memory, tape: &mut Tape, linear: Linear<'_>) -> Result<Tensor> {
+fn formula(memory: &ReferenceMemory, tape: &mut Tape, linear: Linear<'_>) -> Result<Tensor> {
     let parts = linear.parts.iter().map(|&part| project(memory, tape, part, linear.x.dtype));
     Ok(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 1)?)
 }
 
-fn project(memory: &Memory, tape: &mut Tape, part: Projection, compute: DType) -> Result<Tensor> {
+fn project(
+    memory: &ReferenceMemory,
+    tape: &mut Tape,
+    part: Projection,
+    compute: DType,
+) -> Result<Tensor> {
     let weight = match part.weight {
         Weight::Dense(dense) => tape.parameter(memory, dense)?,
         Weight::Nf4(quantized) => rounded(&dequantize(memory, quantized)?, compute)?,
@@ -32,7 +37,7 @@ fn rounded(x: &Tensor, dtype: DType) -> Result<Tensor> {
     Ok(Tensor::from_vec(values, x.shape(), &Cpu)?)
 }
 
-pub fn drop_out(memory: &Memory, x: &Tensor, dropout: Dropout) -> Result<Tensor> {
+pub fn drop_out(memory: &ReferenceMemory, x: &Tensor, dropout: Dropout) -> Result<Tensor> {
     let channels = x.dim(1)?;
     let factor = |key, channel| if dropout.keeps(key, channel) { dropout.gain() } else { 0.0 };
     let row = |key| (0..channels).map(move |channel| factor(key, channel));
@@ -41,7 +46,7 @@ pub fn drop_out(memory: &Memory, x: &Tensor, dropout: Dropout) -> Result<Tensor>
 }
 
 pub fn forward(
-    memory: &mut Memory,
+    memory: &mut ReferenceMemory,
     linear: Linear<'_>,
     y: Option<Matrix>,
     residual: Option<Matrix>,
@@ -57,7 +62,7 @@ pub fn forward(
 }
 
 pub fn backward(
-    memory: &mut Memory,
+    memory: &mut ReferenceMemory,
     linear: Linear<'_>,
     dy: Matrix,
     dx: Option<Matrix>,

@@ -3,12 +3,12 @@
 use anyhow::Result;
 use candle_core::{Device::Cpu, Tensor};
 
-use super::{activation::soft_capped, memory::Memory, tape::Tape};
+use super::{activation::soft_capped, memory::ReferenceMemory, tape::Tape};
 use crate::backend::Matrix;
 use crate::backend::op::{CrossEntropy, NO_TARGET};
 
 /// `-log softmax(logits)[target]` for each row, and 0 for a row without a target.
-pub fn row_losses(memory: &Memory, logits: &Tensor, targets: Matrix) -> Result<Tensor> {
+pub fn row_losses(memory: &ReferenceMemory, logits: &Tensor, targets: Matrix) -> Result<Tensor> {
     let targets = Tensor::from_vec(memory.integers(targets), targets.shape(), &Cpu)?;
     let labelled = targets.ne(NO_TARGET)?;
     let targets = labelled.where_cond(&targets, &targets.zeros_like()?)?;
@@ -18,7 +18,7 @@ pub fn row_losses(memory: &Memory, logits: &Tensor, targets: Matrix) -> Result<T
     Ok(labelled.where_cond(&losses, &losses.zeros_like()?)?)
 }
 
-pub fn cross_entropy(memory: &mut Memory, op: CrossEntropy) -> Result<()> {
+pub fn cross_entropy(memory: &mut ReferenceMemory, op: CrossEntropy) -> Result<()> {
     let mut tape = Tape::new(memory, op.x)?;
     let head = tape.parameter(memory, op.head)?;
     let logits = soft_capped(&tape.x.matmul(&head.t()?)?, op.soft_cap)?;

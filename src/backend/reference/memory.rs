@@ -7,11 +7,11 @@ use crate::backend::op::{SplitHeads, SumRows};
 use crate::backend::{BufferId, Matrix};
 
 #[derive(Default)]
-pub struct Memory {
+pub struct ReferenceMemory {
     buffers: Vec<Vec<u8>>,
 }
 
-impl Memory {
+impl ReferenceMemory {
     /// Fills the buffer with NaN, so that reading what was never written shows.
     pub fn allocate(&mut self, buffer: BufferId, bytes: usize) -> Result<()> {
         let mut contents = Vec::new();

@@ -22,12 +22,12 @@ use anyhow::Result;
 
 use super::op::checksum;
 use super::{Backend, BufferId, Checked, Extents, Op, Placement};
-use memory::Memory;
+use memory::ReferenceMemory;
 
 /// The backend that the others are checked against. An index out of range is an error here.
 #[derive(Default)]
 pub struct Reference {
-    memory: Memory,
+    memory: ReferenceMemory,
 }
 
 impl Reference {

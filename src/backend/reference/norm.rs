@@ -4,11 +4,11 @@ use anyhow::Result;
 use candle_core::Tensor;
 use candle_nn::ops::{layer_norm_slow, rms_norm_slow};
 
-use super::{memory::Memory, tape::Tape};
+use super::{memory::ReferenceMemory, tape::Tape};
 use crate::backend::Matrix;
 use crate::backend::op::{Norm, NormBackward, NormKind, Skip};
 
-fn formula(memory: &Memory, tape: &mut Tape, norm: Norm) -> Result<Tensor> {
+fn formula(memory: &ReferenceMemory, tape: &mut Tape, norm: Norm) -> Result<Tensor> {
     let runs = tape.x.reshape(((), norm.weight.value.cols))?;
     let weight = tape.parameter(memory, norm.weight)?;
     let mut y = match norm.kind {
@@ -23,7 +23,7 @@ fn formula(memory: &Memory, tape: &mut Tape, norm: Norm) -> Result<Tensor> {
 }
 
 pub fn forward(
-    memory: &mut Memory,
+    memory: &mut ReferenceMemory,
     norm: Norm,
     x: Matrix,
     y: Matrix,
@@ -34,12 +34,18 @@ pub fn forward(
     skip.map_or(Ok(()), |(skip, alpha)| memory.store(skip, &(normed * f64::from(alpha))?))
 }
 
-pub fn add(memory: &mut Memory, norm: Norm, x: Matrix, residual: Matrix, y: Matrix) -> Result<()> {
+pub fn add(
+    memory: &mut ReferenceMemory,
+    norm: Norm,
+    x: Matrix,
+    residual: Matrix,
+    y: Matrix,
+) -> Result<()> {
     let normed = formula(memory, &mut Tape::new(memory, x)?, norm)?;
     memory.store(y, &(memory.load(residual)? + normed)?)
 }
 
-pub fn backward(memory: &mut Memory, op: NormBackward) -> Result<()> {
+pub fn backward(memory: &mut ReferenceMemory, op: NormBackward) -> Result<()> {
     let mut tape = Tape::new(memory, op.x)?;
     let y = formula(memory, &mut tape, op.norm)?;
     let dy = memory.load(op.dy)?;

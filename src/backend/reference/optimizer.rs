@@ -3,16 +3,16 @@
 use anyhow::Result;
 use candle_core::DType::{F32, F64};
 
-use super::memory::Memory;
+use super::memory::ReferenceMemory;
 use crate::backend::Matrix;
 use crate::backend::op::AdamW;
 
 /// Sums in float64, since one running float32 total drifts over millions of terms.
-pub fn sum_squares(memory: &mut Memory, x: Matrix, sum: Matrix) -> Result<()> {
+pub fn sum_squares(memory: &mut ReferenceMemory, x: Matrix, sum: Matrix) -> Result<()> {
     memory.store(sum, &memory.load(x)?.to_dtype(F64)?.sqr()?.sum_all()?.to_dtype(F32)?)
 }
 
-pub fn adamw(memory: &mut Memory, op: AdamW) -> Result<()> {
+pub fn adamw(memory: &mut ReferenceMemory, op: AdamW) -> Result<()> {
     let c = op.coefficients;
     let g = (memory.load(op.gradients)? * f64::from(c.gradient_scale))?;
     let (m, v) = (memory.load(op.first_moments)?, memory.load(op.second_moments)?);

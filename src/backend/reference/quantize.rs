@@ -3,13 +3,18 @@
 use anyhow::Result;
 use candle_core::{Device::Cpu, Tensor};
 
-use super::memory::Memory;
+use super::memory::ReferenceMemory;
 use crate::backend::Matrix;
 use crate::backend::nf4::{BLOCK, GROUP, LEVELS, Nf4Weight, Scales};
 
 const ZERO_CODE: u8 = 7;
 
-pub fn quantize(memory: &mut Memory, x: Matrix, codes: Matrix, maxima: Matrix) -> Result<()> {
+pub fn quantize(
+    memory: &mut ReferenceMemory,
+    x: Matrix,
+    codes: Matrix,
+    maxima: Matrix,
+) -> Result<()> {
     let values = memory.floats(x);
     // In the total order a NaN is larger than any number, so it reaches the scale.
     let largest = |block: &[f32]| block.iter().map(|value| value.abs()).max_by(f32::total_cmp);
@@ -30,7 +35,7 @@ fn nearest_level(share: f32) -> u8 {
     midpoints.filter(|&midpoint| midpoint < f64::from(share)).count() as u8
 }
 
-pub fn dequantize(memory: &Memory, weight: Nf4Weight) -> Result<Tensor> {
+pub fn dequantize(memory: &ReferenceMemory, weight: Nf4Weight) -> Result<Tensor> {
     let scales = match weight.scales {
         Scales::Plain(scales) => memory.floats(scales),
         Scales::Nested { codes, group_scales, map, offset } => {

@@ -3,10 +3,10 @@
 use anyhow::Result;
 use candle_nn::rotary_emb::{rope_i_slow, rope_slow};
 
-use super::memory::Memory;
+use super::memory::ReferenceMemory;
 use crate::backend::op::{Pairing, Rotary};
 
-pub fn rotate(memory: &mut Memory, op: Rotary) -> Result<()> {
+pub fn rotate(memory: &mut ReferenceMemory, op: Rotary) -> Result<()> {
     let Rotary { qkv, layout, pairing, table, positions, inverse } = op;
     let (width, pairs) = (table.cols, table.cols / 2);
     let rope = match pairing {

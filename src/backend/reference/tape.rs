@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use candle_core::{Tensor, Var};
 
-use super::memory::Memory;
+use super::memory::ReferenceMemory;
 use crate::backend::Matrix;
 use crate::backend::op::Parameter;
 
@@ -14,11 +14,11 @@ pub struct Tape {
 }
 
 impl Tape {
-    pub fn new(memory: &Memory, x: Matrix) -> Result<Self> {
+    pub fn new(memory: &ReferenceMemory, x: Matrix) -> Result<Self> {
         Ok(Self { x: variable(memory, x)?, trained: Vec::new() })
     }
 
-    pub fn parameter(&mut self, memory: &Memory, parameter: Parameter) -> Result<Tensor> {
+    pub fn parameter(&mut self, memory: &ReferenceMemory, parameter: Parameter) -> Result<Tensor> {
         let Some(gradient) = parameter.gradient else { return memory.load(parameter.value) };
         let value = variable(memory, parameter.value)?;
         self.trained.push((value.clone(), gradient));
@@ -26,7 +26,7 @@ impl Tape {
     }
 
     /// Differentiates `Σ y · dy`: adds to the parameters' gradients, and returns the input's.
-    pub fn backward(self, memory: &mut Memory, y: &Tensor, dy: &Tensor) -> Result<Tensor> {
+    pub fn backward(self, memory: &mut ReferenceMemory, y: &Tensor, dy: &Tensor) -> Result<Tensor> {
         let gradients = (y * dy)?.sum_all()?.backward()?;
         let gradient = |of: &Tensor| gradients.get(of).context("autograd dropped a gradient");
         for (value, sum) in &self.trained {
@@ -36,6 +36,6 @@ impl Tape {
     }
 }
 
-fn variable(memory: &Memory, view: Matrix) -> Result<Tensor> {
+fn variable(memory: &ReferenceMemory, view: Matrix) -> Result<Tensor> {
     Ok(Var::from_tensor(&memory.load(view)?)?.into_inner())
 }

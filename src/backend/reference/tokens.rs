@@ -3,10 +3,10 @@
 use anyhow::Result;
 use candle_core::Var;
 
-use super::{activation::soft_capped, loss::row_losses, memory::Memory};
+use super::{activation::soft_capped, loss::row_losses, memory::ReferenceMemory};
 use crate::backend::op::LogitGradients;
 
-pub fn logit_gradients(memory: &mut Memory, op: LogitGradients) -> Result<()> {
+pub fn logit_gradients(memory: &mut ReferenceMemory, op: LogitGradients) -> Result<()> {
     let logits = Var::from_tensor(&memory.load(op.x)?.matmul(&memory.load(op.head)?.t()?)?)?;
     let losses = row_losses(memory, &soft_capped(&logits, op.soft_cap)?, op.targets)?;
     let gradients = (losses * memory.load(op.weights)?)?.sum_all()?.backward()?;

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::Result;
 
 use super::memory::CpuScratch;
-use super::pool::Pool;
+use super::pool::ThreadPool;
 use super::view::{Arena, LINE, View, run};
 use crate::backend::DType;
 
@@ -60,16 +60,16 @@ impl Iterator for Tasks<'_> {
     }
 }
 
-pub struct Team {
-    pool: Pool,
+pub struct Workers {
+    pool: ThreadPool,
     queues: Vec<Queue>,
     pub arenas: CpuScratch,
 }
 
-impl Team {
+impl Workers {
     pub fn new(threads: usize) -> Result<Self> {
         let queues = (0..threads).map(|_| Queue::default()).collect();
-        Ok(Self { pool: Pool::new(threads)?, queues, arenas: CpuScratch::default() })
+        Ok(Self { pool: ThreadPool::new(threads)?, queues, arenas: CpuScratch::default() })
     }
 
     pub fn threads(&self) -> usize {
@@ -134,13 +134,14 @@ mod tests {
     #[test]
     fn every_task_runs_exactly_once() {
         for threads in [1, 2, 5] {
-            let mut team = Team::new(threads).unwrap();
+            let mut workers = Workers::new(threads).unwrap();
             for count in (0..300).chain([100_000]) {
                 let calls: Vec<AtomicU64> = (0..count).map(|_| AtomicU64::new(0)).collect();
-                team.run(count, 3, &|_, tasks| {
-                    tasks.for_each(|task| _ = calls[task].fetch_add(1, Relaxed));
-                })
-                .unwrap();
+                workers
+                    .run(count, 3, &|_, tasks| {
+                        tasks.for_each(|task| _ = calls[task].fetch_add(1, Relaxed));
+                    })
+                    .unwrap();
                 assert!(calls.iter().all(|calls| calls.load(Relaxed) == 1), "{threads} {count}");
             }
         }
