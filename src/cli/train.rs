@@ -98,6 +98,6 @@ fn prepare(
         reporter.say(format!("note: {note}"));
         reporter.say_section("Device and memory", setup.describe(&forecast));
     }
-    setup.serving_note()?.into_iter().for_each(|note| reporter.say_at_both_ends(note));
+    setup.serving_note()?.into_iter().for_each(|note| reporter.say_result_note(note));
     Ok((setup, forecast.plan, device))
 }

@@ -29,10 +29,9 @@ impl Split {
         let mut pieces =
             pieces.skip_while(|it| matches!(it.kind, Kind::Frame | Kind::System)).peekable();
         let mut rounds = vec![(first, 0)];
-        let mut answers = 0;
         let mut tokens = 0;
-        for index in (first + 1..dialogue.turns.len()).filter(|index| role(index - 1).is_answer()) {
-            answers += 1;
+        let after_answers = (first + 1..dialogue.turns.len()).filter(|at| role(at - 1).is_answer());
+        for (answers, index) in (1..).zip(after_answers) {
             while let Some(piece) = pieces.next_if(|piece| piece.turn < answers) {
                 tokens += piece.tokens.len();
             }
@@ -60,12 +59,12 @@ impl Split {
 
     /// Whether rounds are left out before `window`.
     pub fn drops(&self, window: &Range<usize>) -> bool {
-        window.start > self.opening()
+        window.start > self.system_turns()
     }
 
     /// The system messages that open the dialogue, and `window`. It trains only what is pending.
     pub fn part(&self, window: &Range<usize>) -> Dialogue {
-        let turns = (0..self.opening()).chain(window.clone()).map(|index| {
+        let turns = (0..self.system_turns()).chain(window.clone()).map(|index| {
             let mut turn = self.dialogue.turns[index].clone();
             if self.pending.binary_search(&index).is_err() {
                 turn.set_loss(false);
@@ -81,11 +80,11 @@ impl Split {
         self.pending.truncate(self.pending.partition_point(|&index| index < window.start));
         for index in altered(part, rendered) {
             part.turns[index].set_loss(false);
-            self.pending.push(window.start + index - self.opening());
+            self.pending.push(window.start + index - self.system_turns());
         }
     }
 
-    fn opening(&self) -> usize {
+    fn system_turns(&self) -> usize {
         self.rounds[0].0
     }
 

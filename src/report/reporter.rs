@@ -110,7 +110,7 @@ impl Reporter {
     }
 
     /// Prints a note now and again as the run's last line, and adds it to the model card.
-    pub fn say_at_both_ends(&mut self, note: String) {
+    pub fn say_result_note(&mut self, note: String) {
         self.say(format!("note: {note}"));
         self.last_note = Some(note);
     }

@@ -52,7 +52,7 @@ pub(super) fn of_evaluation(entry: &LogEntry) -> Results {
 
 /// The union takes only figures of one model, and in a run's folder that is the run's result.
 pub(super) fn write(folder: &mut RunFolder, name: &str, results: &Results) -> Result<Vec<PathBuf>> {
-    if folder.is_guest() {
+    if folder.evaluates_other_model() {
         return folder.write(&[(name, &pretty(results)?)]);
     }
     let part = |part: &str| match folder.place_for(part.as_ref()) {

@@ -57,7 +57,8 @@ pub fn verify(path: &Path) -> Result<()> {
 
 /// Leaves the file at the start of its values. Its layout must have been checked.
 fn read_header(path: &Path) -> Result<(File, Vec<u8>)> {
-    let (mut file, mut length) = (File::open(path)?, [0; 8]);
+    let mut file = File::open(path)?;
+    let mut length = [0; 8];
     file.read_exact(&mut length)?;
     let mut header = vec![0; u64::from_le_bytes(length) as usize];
     file.read_exact(&mut header)?;

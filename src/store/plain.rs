@@ -59,12 +59,12 @@ fn write_in_pieces(
     let mut tensors = architecture.tensors();
     tensors.retain(|tensor| !(architecture.tied && tensor.role == Role::Head));
     write_shards(folder, &tensors, dtype, SHARD_BYTES, pieces, values)?;
-    companions(base)?.iter().try_for_each(|name| copy_into(folder, &base.join(name)))?;
+    copied_files(base)?.iter().try_for_each(|name| copy_into(folder, &base.join(name)))?;
     write_json(&folder.join("config.json"), &config(base, architecture, dtype)?)
 }
 
 /// The files that are copied from the base.
-pub fn companions(base: &Path) -> Result<Vec<String>> {
+pub fn copied_files(base: &Path) -> Result<Vec<String>> {
     let mut names = durable::file_names(base)?;
     names.retain(|name| name == GENERATION_CONFIG || name.ends_with(".py"));
     Ok(names)

@@ -21,7 +21,7 @@ impl RunFolder {
 
     /// The `names` that are taken by files that are not ours. Documents do not count, since ours can
     /// be written under another name.
-    pub fn obstacles(&self, names: &[PathBuf]) -> Vec<PathBuf> {
+    pub fn conflicts(&self, names: &[PathBuf]) -> Vec<PathBuf> {
         let is_needed =
             |name: &&PathBuf| !DOCUMENTS.iter().any(|document| name.ends_with(document));
         let is_taken = |name: &&PathBuf| self.owner(name) == Owner::Another;
@@ -76,7 +76,7 @@ impl RunFolder {
         fill(staging.path())?;
         let names = file_names(staging.path())?;
         let places: Vec<PathBuf> = names.iter().map(PathBuf::from).collect();
-        if let Some(taken) = self.obstacles(&places).first() {
+        if let Some(taken) = self.conflicts(&places).first() {
             bail!(self.refusal(taken));
         }
         self.record.results = places.iter().cloned().collect();

@@ -87,7 +87,7 @@ impl RunFolder {
     }
 
     /// Whether this process evaluates another model in a run's folder.
-    pub fn is_guest(&self) -> bool {
+    pub fn evaluates_other_model(&self) -> bool {
         self.subject.is_some() && self.identity().is_some()
     }
 
@@ -122,7 +122,7 @@ impl RunFolder {
     }
 
     /// Creates a new folder for a run that has lost its own, beside the old one if possible.
-    pub fn successor(&self) -> Result<Self> {
+    pub fn fallback(&self) -> Result<Self> {
         let name = self.path.file_name().unwrap_or("trainer".as_ref()).to_string_lossy();
         let prefix = format!("{name}.rescued-");
         let beside = private_folder(parent_of(&self.path), &prefix);

@@ -86,12 +86,11 @@ impl Template {
             TokenizerFamily::Glm4 => &["[gMASK]", "<sop>"],
             _ => &[],
         };
-        let mut opening =
-            Vec::from_iter(names.iter().filter_map(|name| self.tokenizer.id_of(name)));
+        let mut prefix = Vec::from_iter(names.iter().filter_map(|name| self.tokenizer.id_of(name)));
         // ChatGLM-6B's BOS opens an answer, not a text.
-        if opening.is_empty() && self.tokenizer.family() != TokenizerFamily::ChatGlm {
-            opening.extend(self.tokenizer.automatic_bos());
+        if prefix.is_empty() && self.tokenizer.family() != TokenizerFamily::ChatGlm {
+            prefix.extend(self.tokenizer.automatic_bos());
         }
-        Ok(if ids.is_empty() || ids.starts_with(&opening) { ids } else { [opening, ids].concat() })
+        Ok(if ids.is_empty() || ids.starts_with(&prefix) { ids } else { [prefix, ids].concat() })
     }
 }

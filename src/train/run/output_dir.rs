@@ -66,7 +66,7 @@ impl Cleanup {
             renames.push((folder.path().join(log), "is the log of an earlier evaluation"));
         }
         renames.extend(measured.into_iter().map(|path| (path, "describes another model")));
-        for name in folder.obstacles(&names) {
+        for name in folder.conflicts(&names) {
             let reason = if folder.is_damaged(&name) && folder.may_hold(identity) {
                 "is damaged, and is made again"
             } else if overwrite || (is_unrecorded && !results.contains(&name)) {
@@ -97,7 +97,7 @@ impl Cleanup {
 
 /// Metrics of another model, which would be overwritten or mistaken for this result's.
 fn foreign_metrics(folder: &RunFolder, names: &[PathBuf], trains: bool) -> Vec<PathBuf> {
-    let union = (!folder.is_guest()).then_some(ALL_RESULTS_FILE);
+    let union = (!folder.evaluates_other_model()).then_some(ALL_RESULTS_FILE);
     let all = [EVALUATION_FILE, PREDICTION_FILE, GENERATED_FILE].into_iter().chain(union);
     all.filter(|name| trains || names.contains(&name.into()))
         .map(|name| folder.place_for(name.as_ref()))

@@ -45,7 +45,7 @@ pub(super) fn names(setup: &Setup) -> Vec<PathBuf> {
         names.push(index_name(WEIGHT_FILES[0]));
         let present = file_names(&setup.plan.saving.output_dir);
         names.extend(present.into_iter().flatten().filter(|name| plain::is_shard(name)));
-        names.extend(plain::companions(setup.base.folder()).into_iter().flatten());
+        names.extend(plain::copied_files(setup.base.folder()).into_iter().flatten());
     }
     if let Some(template) = &setup.template {
         let settings = [TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS];

@@ -56,9 +56,9 @@ impl<'a> Saver<'a> {
     pub fn ensure_folder(&mut self, replica: &mut Replica) {
         if let Some(folder) = self.folder.as_mut().filter(|_| self.setup.plan.run.train)
             && let Err(loss) = folder.check_held()
-            && let Ok(successor) = folder.successor()
+            && let Ok(fallback) = folder.fallback()
         {
-            *folder = successor;
+            *folder = fallback;
             replica.reporter.move_to(folder);
             let message = format!("{loss}. This run goes on in {}.", folder.path().display());
             replica.reporter.event(replica.state.step, EventKind::FailedSave, message);
