@@ -39,6 +39,7 @@ VARIANTS = {
     "attention_keys": [TYPES, HEADS],
     "attention_queries": [TYPES, HEADS],
     "delta": [["COMPUTE=BF16", "COMPUTE=F16", "COMPUTE=F32"]],
+    "grouped": [TYPES],
     "lora_backward": [TYPES, RANKS],
     "lora_fused": [TYPES],
     "hopper_forward": [TYPES, HOPPER_HEADS],
@@ -135,6 +136,9 @@ def compile_all() -> Iterator[Module]:
 
 def files_of(modules: list[Module]) -> dict[str, str]:
     """The name and text of every generated file."""
+    names = [entry["name"] for module in modules for entry in module.entries]
+    if repeated := {name for name in names if names.count(name) > 1}:
+        sys.exit(f"more than one kernel is called {repeated.pop()}")
     lines = ",\n".join(json.dumps(entry) for module in modules for entry in module.entries)
     return {module.file: module.ptx for module in modules} | {MANIFEST: f"[\n{lines}\n]\n"}
 

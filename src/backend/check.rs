@@ -1,5 +1,7 @@
 //! The one check of shapes, types and aliasing that stands before every backend's unsafe code.
 
+mod experts;
+
 use anyhow::{Result, ensure};
 
 use super::DType::{self, F32, U8, U32};
@@ -59,6 +61,7 @@ pub(super) fn accesses(op: &Op<'_>) -> Result<Vec<Access>> {
         Op::LinearBackward { linear, .. } if !linear.parts.iter().any(|it| it.is_trained()) => {
             Some(linear.x)
         }
+        Op::GroupedLinearBackward { linear, .. } if !linear.needs_input() => Some(linear.x),
         _ => None,
     };
     let inputs = reads.into_iter().map(|view| Access { view, reads: Some(view) != unread });
@@ -139,7 +142,7 @@ impl Accesses {
                 all.writes.push(shaped(maxima, (1, x.cols.div_ceil(BLOCK)), F32)?);
             }
             Op::Dequantize { weight, y } => {
-                all.quantized(weight)?;
+                all.quantized(weight, 1)?;
                 all.writes.push(packed(float(y, y.shape())?, (weight.rows, weight.cols), y.dtype)?);
             }
             Op::Expand { parts, y } => {
@@ -204,6 +207,24 @@ impl Accesses {
                     all.reads.push(shaped(across, (x.cols, x.rows), F32)?);
                 }
                 all.writes.push(shaped(lengths, (1, x.rows), F32)?);
+            }
+            Op::Route(route) => all.route(route)?,
+            Op::RouteBackward(op) => all.route_backward(op)?,
+            Op::ExpertLoad(op) => all.expert_load(op)?,
+            Op::GroupedLinear { linear, y } => {
+                let shape = all.grouped(linear, false)?;
+                all.writes.extend(y.map(|y| shaped(y, shape, linear.x.dtype)).transpose()?);
+            }
+            Op::GroupedLinearBackward { linear, dy, dx } => {
+                let shape = all.grouped(linear, true)?;
+                all.reads.push(shaped(dy, shape, linear.x.dtype)?);
+                all.writes.push(shaped(dx, linear.x.shape(), linear.x.dtype)?);
+            }
+            Op::ScaleRows { factors, x, y } => all.scale_rows(factors, x, y)?,
+            Op::ScaleRowsBackward { factors, x, dy, dx, d_values } => {
+                all.scale_rows(factors, dy, dx)?;
+                all.reads.push(float(x, dy.shape())?);
+                all.writes.push(float(d_values, (x.rows, 1))?);
             }
             Op::Rotary(Rotary { qkv, layout, table, positions, .. }) => {
                 let fits =
@@ -324,15 +345,16 @@ impl Accesses {
         self.parameter(gains.magnitudes, (1, cols), F32, backward)
     }
 
-    fn quantized(&mut self, weight: Nf4Weight) -> Result<()> {
+    /// Its views have a row for each of `count` matrices.
+    fn quantized(&mut self, weight: Nf4Weight, count: usize) -> Result<()> {
         let elements = weight.rows * weight.cols;
         let blocks = elements.div_ceil(BLOCK);
-        self.reads.push(shaped(weight.codes, (1, elements.div_ceil(2)), U8)?);
+        self.reads.push(packed(weight.codes, (count, elements.div_ceil(2)), U8)?);
         match weight.scales {
-            Scales::Plain(scales) => self.reads.push(shaped(scales, (1, blocks), F32)?),
+            Scales::Plain(scales) => self.reads.push(packed(scales, (count, blocks), F32)?),
             Scales::Nested { codes, group_scales, map, .. } => self.reads.extend([
-                shaped(codes, (1, blocks), U8)?,
-                shaped(group_scales, (1, blocks.div_ceil(GROUP)), F32)?,
+                packed(codes, (count, blocks), U8)?,
+                packed(group_scales, (count, blocks.div_ceil(GROUP)), F32)?,
                 shaped(map, (1, 256), F32)?,
             ]),
         }
@@ -357,7 +379,7 @@ impl Accesses {
         ensure!(weight.shape().1 == inputs, "a weight {:?} for {inputs} inputs", weight.shape());
         match weight {
             Weight::Dense(dense) => self.parameter(dense, weight.shape(), dtype, backward),
-            Weight::Nf4(quantized) => self.quantized(quantized),
+            Weight::Nf4(quantized) => self.quantized(quantized, 1),
         }
     }
 

@@ -17,6 +17,14 @@ pub struct Extents {
     pub delta_rule: Option<DeltaLayout>,
     /// Each kind of [`Linear`](super::op::Linear) in a layer.
     pub linears: Vec<LinearShape>,
+    pub experts: Option<ExpertsShape>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertsShape {
+    pub per_token: usize,
+    /// The highest of an adapter on experts, or 0.
+    pub rank: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -64,3 +64,30 @@ pub enum Scales {
         offset: f32,
     },
 }
+
+/// Matrices of one shape, each quantised on its own.
+#[derive(Clone, Copy, Debug)]
+pub struct Nf4Stack {
+    /// Its views, but for the map, are contiguous and have a row for each matrix.
+    pub matrices: Nf4Weight,
+    /// Contiguous `F32 [matrices, 1]`: the offset of each one's nested scales, and unread otherwise.
+    pub offsets: Matrix,
+}
+
+impl Nf4Stack {
+    pub fn count(&self) -> usize {
+        self.offsets.rows
+    }
+
+    /// `offset` is the matrix's entry of [`Self::offsets`].
+    pub fn matrix(&self, index: usize, offset: f32) -> Nf4Weight {
+        let own = |view: Matrix| view.slice_rows(index..index + 1);
+        let scales = match self.matrices.scales {
+            Scales::Plain(scales) => Scales::Plain(own(scales)),
+            Scales::Nested { codes, group_scales, map, .. } => {
+                Scales::Nested { codes: own(codes), group_scales: own(group_scales), map, offset }
+            }
+        };
+        Nf4Weight { codes: own(self.matrices.codes), scales, ..self.matrices }
+    }
+}

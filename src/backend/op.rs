@@ -8,6 +8,7 @@
 
 mod delta;
 mod dora;
+mod experts;
 mod linear;
 mod tokens;
 
@@ -15,6 +16,10 @@ use anyhow::{Result, ensure};
 
 pub use delta::{DeltaLayout, DeltaParameters, DeltaRule, Sequences};
 pub use dora::{Factor, Gains, Growth, RowLengths, Scale};
+pub use experts::{
+    Balance, ExpertAdapter, ExpertGroups, ExpertLoad, ExpertWeights, GroupedLinear, Route,
+    RouteBackward, Routing, RoutingRule, RowFactors, Scoring,
+};
 pub use linear::{Adapter, Linear, Projection, Weight, saved_cols};
 pub use tokens::LogitGradients;
 
@@ -100,6 +105,34 @@ pub enum Op<'a> {
         dy: Matrix,
     },
     RowLengths(RowLengths),
+    Route(Route),
+    RouteBackward(RouteBackward),
+    ExpertLoad(ExpertLoad),
+    /// `y` is compute. Without it, only what the backward pass needs is computed.
+    GroupedLinear {
+        linear: GroupedLinear,
+        y: Option<Matrix>,
+    },
+    /// Adds to every gradient that `linear` names, and writes `dx`. Both views are compute.
+    GroupedLinearBackward {
+        linear: GroupedLinear,
+        dy: Matrix,
+        dx: Matrix,
+    },
+    /// `y[t] = factors[t] · x[t]`, between any float types. `y` may be `x`.
+    ScaleRows {
+        factors: RowFactors,
+        x: Matrix,
+        y: Matrix,
+    },
+    /// Writes `dx`, which may be `dy`, and the gradient of the factors' values, in any float types.
+    ScaleRowsBackward {
+        factors: RowFactors,
+        x: Matrix,
+        dy: Matrix,
+        dx: Matrix,
+        d_values: Matrix,
+    },
     Rotary(Rotary),
     /// Writes `out` and `log_sums`. The first `cached` rows of `qkv` serve only as keys and values and
     /// have no rows in the outputs; that needs a single span.
@@ -172,6 +205,13 @@ impl Op<'_> {
             Self::Scale(_) => "scale",
             Self::ScaleBackward { .. } => "scale backward",
             Self::RowLengths(_) => "row lengths",
+            Self::Route(_) => "route",
+            Self::RouteBackward(_) => "route backward",
+            Self::ExpertLoad(_) => "expert load",
+            Self::GroupedLinear { .. } => "grouped linear",
+            Self::GroupedLinearBackward { .. } => "grouped linear backward",
+            Self::ScaleRows { .. } => "scale rows",
+            Self::ScaleRowsBackward { .. } => "scale rows backward",
             Self::Rotary(_) => "rotary",
             Self::Attention { .. } => "attention",
             Self::AttentionBackward { .. } => "attention backward",

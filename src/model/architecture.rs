@@ -6,8 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::config::Config;
-use super::decoder::{AnyBody, Block, SelfAttention};
-use super::{families, short_name};
+use super::decoder::{AnyBody, Block, RoutedExperts, SelfAttention};
+use super::{ExpertStack, families, short_name};
 use crate::backend::op::{DeltaLayout, NormKind};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -117,6 +117,9 @@ pub enum Role {
     Lookup,
     /// The matrix of a projection inside a layer.
     Linear,
+    /// The matrix that chooses experts. It is never quantised, and adapted only by name.
+    Router,
+    Experts(ExpertStack),
     Bias,
     NormWeight,
     NormBias,
@@ -141,6 +144,9 @@ pub struct BaseTensor {
 impl BaseTensor {
     /// Its name in a checkpoint.
     pub fn name(&self) -> String {
+        if self.stack().is_some() {
+            return self.module.clone();
+        }
         format!("{}.{}", self.module, self.attribute())
     }
 
@@ -170,13 +176,13 @@ impl BaseTensor {
     }
 
     /// Its rows in pieces that are small enough to hold: an embedding or head can take gigabytes.
-    /// Any other tensor is one piece.
+    /// A stack comes an expert at a time, and any other tensor is one piece.
     pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> {
         const PIECE: usize = 1 << 22;
         let step = if self.is_table() || self.role == Role::Lookup {
             PIECE.div_ceil(self.cols)
         } else {
-            self.rows
+            self.stack().map_or(self.rows, |stack| stack.outputs)
         };
         (0..self.rows).step_by(step).map(move |start| start..self.rows.min(start + step))
     }
@@ -188,6 +194,7 @@ impl BaseTensor {
                 vec![self.cols]
             }
             Role::Parameter { axes: 3, .. } => vec![self.rows, 1, self.cols],
+            Role::Experts(stack) => vec![stack.experts, stack.outputs, stack.inputs],
             _ => vec![self.rows, self.cols],
         }
     }
@@ -258,6 +265,10 @@ impl Architecture {
         })
     }
 
+    pub fn routed(&self) -> impl Iterator<Item = &RoutedExperts> {
+        self.layers.iter().flatten().filter_map(|block| block.body.routed())
+    }
+
     /// A layer's projections in the order of the forward pass.
     pub fn linear_modules(&self, layer: usize) -> impl Iterator<Item = &LinearModule> {
         self.layers[layer].iter().flat_map(|block| block.body.linears()).flatten()
@@ -288,6 +299,12 @@ impl Architecture {
         }
     }
 
+    /// The name of a tensor's module without that of its layer.
+    pub fn inside_layer<'t>(&self, tensor: &'t BaseTensor) -> &'t str {
+        let layer = tensor.layer.map_or(String::new(), |layer| self.in_layer(layer, ""));
+        tensor.module.strip_prefix(&layer).unwrap_or_default()
+    }
+
     /// Every tensor, from the embedding to the head, which is listed even when it is tied.
     pub fn tensors(&self) -> Vec<BaseTensor> {
         let Self { modules, hidden, .. } = self;
@@ -314,6 +331,7 @@ impl Architecture {
             for (name, width) in outer.map(|name| (name, *hidden)).chain(inner) {
                 tensors.extend(norm(self.in_layer(index, name), layer, width));
             }
+            let routed = || blocks.iter().filter_map(|block| block.body.routed());
             for &LinearModule { name, outputs, inputs, bias } in self.linear_modules(index) {
                 let module = self.in_layer(index, name);
                 let tensor = |role, rows, cols| BaseTensor {
@@ -323,7 +341,12 @@ impl Architecture {
                     rows,
                     cols,
                 };
-                tensors.push(tensor(Role::Linear, outputs, inputs));
+                let routes = routed().any(|routed| routed.router.name == name);
+                tensors.push(tensor(
+                    if routes { Role::Router } else { Role::Linear },
+                    outputs,
+                    inputs,
+                ));
                 tensors.extend(bias.then(|| tensor(Role::Bias, 1, outputs)));
             }
             for (name, rows, cols) in blocks.iter().flat_map(|block| block.body.tables()) {
@@ -332,6 +355,13 @@ impl Architecture {
             }
             let parameters = blocks.iter().flat_map(Block::parameters);
             tensors.extend(parameters.map(|tensor| self.parameter_tensor(index, &tensor)));
+            tensors.extend(routed().flat_map(RoutedExperts::stacks).map(|stack| BaseTensor {
+                module: self.in_layer(index, stack.name),
+                role: Role::Experts(stack),
+                layer,
+                rows: stack.experts * stack.outputs,
+                cols: stack.inputs,
+            }));
         }
         tensors.extend(norm(modules.final_norm.to_owned(), None, *hidden));
         tensors.push(table(modules.head, Role::Head));

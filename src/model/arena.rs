@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 
-use crate::backend::nf4::{BLOCK, GROUP, Nf4Weight, Scales};
+use crate::backend::nf4::{BLOCK, GROUP, Nf4Stack, Nf4Weight, Scales};
 use crate::backend::{BufferId, DType, Device, Matrix, Purpose};
 
 pub(super) const ALIGNMENT: usize = 256;
@@ -55,17 +55,32 @@ impl DeviceArena {
     }
 
     pub fn quantized(&mut self, rows: usize, cols: usize, double: bool) -> Nf4Weight {
+        self.quantized_matrices(1, rows, cols, double)
+    }
+
+    pub fn stack(&mut self, count: usize, rows: usize, cols: usize, double: bool) -> Nf4Stack {
+        let matrices = self.quantized_matrices(count, rows, cols, double);
+        Nf4Stack { matrices, offsets: self.matrix(count, 1, DType::F32) }
+    }
+
+    fn quantized_matrices(
+        &mut self,
+        count: usize,
+        rows: usize,
+        cols: usize,
+        double: bool,
+    ) -> Nf4Weight {
         let blocks = (rows * cols).div_ceil(BLOCK);
-        let codes = self.matrix(1, (rows * cols).div_ceil(2), DType::U8);
+        let codes = self.matrix(count, (rows * cols).div_ceil(2), DType::U8);
         let scales = if double {
             Scales::Nested {
-                codes: self.matrix(1, blocks, DType::U8),
-                group_scales: self.matrix(1, blocks.div_ceil(GROUP), DType::F32),
+                codes: self.matrix(count, blocks, DType::U8),
+                group_scales: self.matrix(count, blocks.div_ceil(GROUP), DType::F32),
                 map: self.matrix(1, 256, DType::F32),
                 offset: 0.0,
             }
         } else {
-            Scales::Plain(self.matrix(1, blocks, DType::F32))
+            Scales::Plain(self.matrix(count, blocks, DType::F32))
         };
         Nf4Weight { rows, cols, codes, scales }
     }

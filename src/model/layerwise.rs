@@ -16,8 +16,8 @@ pub trait Tensors {
     /// The adapter's settings, if there is one.
     fn trained(&self) -> Trained;
 
-    /// Some rows of a base tensor, and its adapter's `A` and `B` if it has one. Only an embedding
-    /// or head is asked for in part.
+    /// Some rows of a base tensor, and its adapter's `A` and `B` if it has one. The rows are one
+    /// of [`BaseTensor::pieces`], or a token's of the embedding.
     fn read(&self, device: &mut Device, tensor: &BaseTensor, rows: Range<usize>) -> Result<Values>;
 }
 
@@ -58,17 +58,15 @@ pub fn logits(
     let place = |device: &mut Device, layer| {
         let mut assembler = Assembler::new(architecture, &spec);
         for tensor in tensors.iter().filter(|tensor| tensor.layer == layer && !tensor.is_table()) {
-            let Values { base, factors } = match tensor.role {
-                Role::Lookup => Values { base: rows_of(device, tensor)?, factors: None },
-                _ => source.read(device, tensor, 0..tensor.rows)?,
+            let staged = match tensor.role {
+                Role::Lookup => {
+                    let rows = rows_of(device, tensor)?;
+                    vec![(Part::Base, stage(device, &rows, tensor.cols)?)]
+                }
+                _ => stage_tensor(device, source, tensor)?,
             };
-            let mut parts = vec![(Part::Base, base, tensor.cols)];
-            if let Some([a, b]) = factors {
-                let rank = b.len() / tensor.rows;
-                parts.extend([(Part::LoraA, a, tensor.cols), (Part::LoraB, b, rank)]);
-            }
-            for (part, values, cols) in parts {
-                assembler.insert(tensor, part, Parameter::frozen(stage(device, &values, cols)?));
+            for (part, view) in staged {
+                assembler.insert(tensor, part, Parameter::frozen(view));
             }
         }
         anyhow::Ok(assembler)
@@ -94,6 +92,36 @@ pub fn logits(
     let logits = device.download(logits)?;
     device.clear()?;
     Ok(logits)
+}
+
+/// Puts a tensor and its factors on the device, one of its equal pieces at a time.
+fn stage_tensor(
+    device: &mut Device,
+    source: &impl Tensors,
+    tensor: &BaseTensor,
+) -> Result<Vec<(Part, Matrix)>> {
+    let pieces = tensor.pieces().count();
+    let mut staged = Vec::new();
+    for (index, rows) in tensor.pieces().enumerate() {
+        let Values { base, factors } = source.read(device, tensor, rows.clone())?;
+        let mut parts = vec![(Part::Base, base, tensor.cols)];
+        if let Some([a, b]) = factors {
+            let rank = b.len() / rows.len();
+            parts.extend([(Part::LoraA, a, tensor.cols), (Part::LoraB, b, rank)]);
+        }
+        for (number, (part, values, cols)) in parts.into_iter().enumerate() {
+            let rows = values.len() / cols;
+            if index == 0 {
+                staged.push((
+                    part,
+                    device.allocate(Purpose::Staging, pieces * rows, cols, DType::F32)?,
+                ));
+            }
+            device
+                .upload(staged[number].1.slice_rows(index * rows..(index + 1) * rows), &values)?;
+        }
+    }
+    Ok(staged)
 }
 
 /// Writes the logits of some rows of the head.

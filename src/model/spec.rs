@@ -1,5 +1,7 @@
 //! How a model is held, and which parts of it are trained.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
@@ -35,7 +37,11 @@ impl Storage {
     pub fn of(self, tensor: &BaseTensor, architecture: &Architecture) -> Self {
         let skipped =
             architecture.prequantized.as_ref().is_some_and(|how| how.skips(&tensor.module));
-        if tensor.role == Role::Linear && !skipped { self } else { Self::Dense }
+        if matches!(tensor.role, Role::Linear | Role::Experts(_)) && !skipped {
+            self
+        } else {
+            Self::Dense
+        }
     }
 }
 
@@ -57,6 +63,8 @@ pub struct Lora {
     /// Endings of the names of the embeddings, heads and norms that are trained in full.
     pub modules_to_save: Vec<String>,
     pub tokens: TrainedTokens,
+    /// The rank and alpha on experts, by their stack's name, where a saved adapter has its own.
+    pub stack_sizes: BTreeMap<&'static str, (usize, f64)>,
 }
 
 /// The tokens whose rows are trained in tables that are otherwise frozen. As in PEFT, a tied head
@@ -94,22 +102,30 @@ pub fn short_name(module: &str) -> &str {
 
 impl Lora {
     pub fn scale(&self) -> f32 {
-        let rank = self.rank as f64;
-        (self.alpha / if self.rslora { rank.sqrt() } else { rank }) as f32
+        self.scale_of((self.rank, self.alpha))
     }
 
-    /// Whether the tensor gets an adapter.
+    pub fn scale_on(&self, tensor: &BaseTensor) -> f32 {
+        self.scale_of(self.size_on(tensor))
+    }
+
+    fn scale_of(&self, (rank, alpha): (usize, f64)) -> f32 {
+        (alpha / if self.rslora { (rank as f64).sqrt() } else { rank as f64 }) as f32
+    }
+
+    /// Whether the tensor gets an adapter. Experts and routers get one only by name.
     pub fn adapts(&self, tensor: &BaseTensor) -> bool {
-        tensor.role == Role::Linear
-            && match &self.targets {
-                Targets::AllLinear => true,
-                Targets::Named(names) => names.iter().any(|name| picks(name, &tensor.module)),
-            }
+        match &self.targets {
+            Targets::AllLinear => tensor.role == Role::Linear,
+            Targets::Named(names) => names.iter().any(|name| tensor.is_target(name)),
+        }
     }
 
     /// Whether the tensor is trained in full and saved with the adapter.
     pub fn saves(&self, tensor: &BaseTensor) -> bool {
-        !tensor.is_loose() && self.modules_to_save.iter().any(|name| picks(name, &tensor.module))
+        !tensor.is_loose()
+            && tensor.stack().is_none()
+            && self.modules_to_save.iter().any(|name| picks(name, &tensor.module))
     }
 
     /// Adds a token to those of the embedding and of the frozen head.
@@ -128,9 +144,8 @@ impl Lora {
     pub fn target_names(&self, architecture: &Architecture) -> Vec<String> {
         let mut names = match &self.targets {
             Targets::Named(names) => names.clone(),
-            Targets::AllLinear => (0..architecture.layers.len())
-                .flat_map(|layer| architecture.linear_modules(layer))
-                .map(|linear| short_name(linear.name).into())
+            Targets::AllLinear => (architecture.tensors().iter().filter(|it| self.adapts(it)))
+                .map(|tensor| short_name(&tensor.module).into())
                 .collect(),
         };
         names.sort();
@@ -143,9 +158,10 @@ impl Lora {
         const MAX_RANK: usize = 1 << 14;
         let rank = self.rank;
         ensure!((1..=MAX_RANK).contains(&rank), "a rank of {rank}: it must be 1 to {MAX_RANK}");
-        let (projections, others): (Vec<_>, Vec<_>) = (architecture.tensors().into_iter())
-            .filter(|tensor| !tensor.is_loose())
-            .partition(|tensor| matches!(tensor.role, Role::Linear | Role::Bias));
+        let (projections, others): (Vec<_>, Vec<_>) =
+            (architecture.tensors().into_iter()).filter(|tensor| !tensor.is_loose()).partition(
+                |tensor| matches!(tensor.role, Role::Linear | Role::Bias | Role::Experts(_)),
+            );
         let among = |tensors: &[BaseTensor], name: &str| {
             tensors.iter().any(|tensor| picks(name, &tensor.module))
         };
@@ -157,17 +173,22 @@ impl Lora {
         };
         let family = architecture.family;
         let targets = self.target_names(architecture);
+        self.check_experts(architecture)?;
         ensure!(!targets.is_empty(), "no target module is in this {family} model");
         for name in targets {
+            if projections.iter().chain(&others).any(|tensor| tensor.is_target(&name)) {
+                continue;
+            }
             if among(&others, &name) {
                 bail!(
                     "the target module \"{name}\" is not a projection inside a layer, so it takes \
                      no adapter; put it in modules_to_save to train it in full"
                 );
             }
-            ensure!(
-                among(&projections, &name),
-                "the target module \"{name}\" matches nothing in this {family} model, which has {}",
+            let more =
+                if architecture.routed().next().is_some() { ", experts, router" } else { "" };
+            bail!(
+                "the target module \"{name}\" matches nothing in this {family} model, which has {}{more}",
                 list(&projections)
             );
         }

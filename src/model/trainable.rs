@@ -8,7 +8,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::dora::DoraLengths;
-use super::{Architecture, BaseTensor, Role, Spec, TokenRows, Trained};
+use super::{Architecture, BaseTensor, Role, Spec, TokenRows, Trained, parent_name};
 use crate::backend::op::{Norm, NormBackward, NormKind, Parameter, Skip};
 use crate::backend::{DType, Device, Matrix, Op, Purpose};
 
@@ -41,6 +41,14 @@ impl Part {
             Self::Magnitude => format!("{PEFT_PREFIX}{module}.lora_magnitude_vector"),
             Self::Tokens => format!("{PEFT_PREFIX}{module}.token_adapter.trainable_tokens_delta"),
         }
+    }
+
+    /// The same for a stack of experts, whose module PEFT wraps once for each adapted stack. With
+    /// two wrappers, that of gate and up is the `inner` one.
+    pub fn peft_name_on_stack(self, base: &BaseTensor, inner: bool) -> String {
+        let wrapper = if inner { ".base_layer" } else { "" };
+        let module = format!("{}{wrapper}", parent_name(&base.module));
+        self.peft_name(&BaseTensor { module, ..*base })
     }
 }
 
@@ -95,22 +103,33 @@ impl TrainedTensor {
     /// What a resolved spec trains, the decayed tensors first.
     pub fn list(architecture: &Architecture, spec: &Spec) -> Vec<Self> {
         let mut tensors = Vec::new();
-        for base in architecture.tensors() {
+        let bases = architecture.tensors();
+        for (index, base) in bases.iter().enumerate() {
             let mut push = |part: Part, shape| {
-                let name = if spec.lora().is_some() { part.peft_name(&base) } else { base.name() };
+                let name = match (spec.lora(), base.stack()) {
+                    (None, _) => base.name(),
+                    (Some(_), None) => part.peft_name(base),
+                    // The stack of `down` follows that of gate and up.
+                    (Some(lora), Some(stack)) => part.peft_name_on_stack(
+                        base,
+                        stack.is_gate_up() && lora.adapts(&bases[index + 1]),
+                    ),
+                };
                 tensors.push(Self { name, shape, offset: 0, part, base: base.clone() });
             };
             // PEFT copies each saved module, which unties it. Full training keeps the tie.
             let tied = architecture.tied && base.role == Role::Head;
-            if spec.trains(&base) && !(tied && spec.trained == Trained::Everything) {
+            if spec.trains(base) && !(tied && spec.trained == Trained::Everything) {
                 push(Part::Base, base.shape());
             }
-            if let count @ 1.. = spec.lora().map_or(0, |lora| lora.tokens.of(&base).len()) {
+            if let count @ 1.. = spec.lora().map_or(0, |lora| lora.tokens.of(base).len()) {
                 push(Part::Tokens, vec![count, base.cols]);
             }
-            if let Some(lora) = spec.lora().filter(|lora| lora.adapts(&base)) {
-                push(Part::LoraA, vec![lora.rank, base.cols]);
-                push(Part::LoraB, vec![base.rows, lora.rank]);
+            if let Some(lora) = spec.lora().filter(|lora| lora.adapts(base)) {
+                let (rank, _) = lora.size_on(base);
+                let experts = base.stack().map_or(1, |stack| stack.experts);
+                push(Part::LoraA, vec![experts * rank, base.cols]);
+                push(Part::LoraB, vec![base.rows, rank]);
                 if lora.dora {
                     push(Part::Magnitude, vec![base.rows]);
                 }

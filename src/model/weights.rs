@@ -7,11 +7,13 @@ use anyhow::Result;
 use super::arena::DeviceArena;
 use super::decoder::Block;
 use super::{
-    Architecture, BaseTensor, Dora, LinearModule, ParameterTensor, Part, Role, Spec, Storage,
-    TokenRows, Trainable,
+    Architecture, BaseTensor, Dora, ExpertStack, LinearModule, Lora, ParameterTensor, Part, Role,
+    Spec, Storage, TokenRows, Trainable,
 };
-use crate::backend::nf4::Nf4Weight;
-use crate::backend::op::{Adapter, Norm, Parameter, Projection, Weight};
+use crate::backend::nf4::{Nf4Stack, Nf4Weight};
+use crate::backend::op::{
+    Adapter, ExpertAdapter, ExpertWeights, Norm, Parameter, Projection, Weight,
+};
 use crate::backend::{DType, Device, Matrix, Purpose};
 
 #[derive(Debug)]
@@ -50,6 +52,10 @@ impl Weights {
         self.layers.iter().flatten().flat_map(|block| &block.linears)
     }
 
+    pub fn stacks(&self) -> impl Iterator<Item = &StackWeights> {
+        self.layers.iter().flatten().flat_map(|block| &block.stacks)
+    }
+
     fn linears_mut(&mut self) -> impl Iterator<Item = &mut LinearWeights> {
         self.layers.iter_mut().flatten().flat_map(|block| &mut block.linears)
     }
@@ -67,6 +73,14 @@ pub struct BlockWeights {
     /// `F32 [rows, cols]`.
     pub parameters: Vec<Parameter>,
     pub tables: Vec<Parameter>,
+    /// Its experts' gate and up, and then their down.
+    pub stacks: Vec<StackWeights>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct StackWeights {
+    pub weights: ExpertWeights,
+    pub adapter: Option<ExpertAdapter>,
 }
 
 #[derive(Clone, Debug)]
@@ -85,6 +99,8 @@ pub struct LinearWeights {
 pub(super) enum Destination {
     Frozen(Matrix),
     Quantized(Nf4Weight),
+    /// Quantised experts.
+    Stacked(Nf4Stack),
     /// A view of the trainable values.
     Trained(Matrix),
 }
@@ -158,7 +174,7 @@ impl Model {
         match self.placements.iter().find(|(placed, _)| placed == tensor)?.1 {
             Destination::Trained(view) => Some(view),
             Destination::Frozen(view) => tensor.is_float32().then_some(view),
-            Destination::Quantized(_) => None,
+            Destination::Quantized(_) | Destination::Stacked(_) => None,
         }
     }
 
@@ -202,6 +218,10 @@ fn place_frozen(
     spec: &Spec,
 ) -> Destination {
     match spec.storage.of(tensor, architecture) {
+        Storage::Nf4 { double } if let Some(stack) = tensor.stack() => {
+            let rows = stack.matrix_rows();
+            Destination::Stacked(arena.stack(tensor.rows / rows, rows, tensor.cols, double))
+        }
         Storage::Nf4 { double } => {
             Destination::Quantized(arena.quantized(tensor.rows, tensor.cols, double))
         }
@@ -215,20 +235,35 @@ fn place_frozen(
 /// Finds each tensor by its module and kind.
 pub(super) struct Assembler<'a> {
     architecture: &'a Architecture,
-    scale: f32,
+    lora: Option<&'a Lora>,
     dense: HashMap<(&'a str, Role, Part), Parameter>,
     quantized: HashMap<&'a str, Nf4Weight>,
+    stacked: HashMap<&'a str, Nf4Stack>,
+    /// Of each module's adapter.
+    scales: HashMap<&'a str, f32>,
     dora: Option<&'a HashMap<String, Dora>>,
 }
 
 impl<'a> Assembler<'a> {
-    pub fn new(architecture: &'a Architecture, spec: &Spec) -> Self {
-        let scale = spec.lora().map_or(0.0, |lora| lora.scale());
-        Self { architecture, scale, dense: HashMap::new(), quantized: HashMap::new(), dora: None }
+    pub fn new(architecture: &'a Architecture, spec: &'a Spec) -> Self {
+        Self {
+            architecture,
+            lora: spec.lora(),
+            dense: HashMap::new(),
+            quantized: HashMap::new(),
+            stacked: HashMap::new(),
+            scales: HashMap::new(),
+            dora: None,
+        }
     }
 
     pub fn insert(&mut self, tensor: &'a BaseTensor, part: Part, parameter: Parameter) {
-        self.dense.insert((&tensor.module, tensor.role, part), parameter);
+        // To the decoder a router is one more projection.
+        let role = if tensor.role == Role::Router { Role::Linear } else { tensor.role };
+        self.dense.insert((&tensor.module, role, part), parameter);
+        if let (Some(lora), Part::LoraA) = (self.lora, part) {
+            self.scales.insert(&tensor.module, lora.scale_on(tensor));
+        }
     }
 
     fn find(&self, module: &str, role: Role, part: Part) -> Option<Parameter> {
@@ -249,6 +284,8 @@ impl<'a> Assembler<'a> {
                 self.insert(tensor, Part::Base, Parameter::frozen(value));
             } else if let Destination::Quantized(weight) = *placement {
                 self.quantized.insert(&tensor.module, weight);
+            } else if let Destination::Stacked(stack) = *placement {
+                self.stacked.insert(&tensor.module, stack);
             }
         }
         for tensor in &trainable.tensors {
@@ -283,12 +320,14 @@ impl<'a> Assembler<'a> {
             let tensor = self.architecture.parameter_tensor(index, &tensor);
             self.base(&tensor.module, tensor.role)
         };
+        let stack = |stack: ExpertStack| self.stack(&in_layer(stack.name), Role::Experts(stack));
         let block = |block: &Block| BlockWeights {
             norm: block.norm.map(norm),
             scale: block.scale.map(|_| 1.0),
             tables: (block.body.tables().into_iter())
                 .map(|(name, ..)| self.base(&in_layer(name), Role::Lookup))
                 .collect(),
+            stacks: block.body.routed().iter().flat_map(|it| it.stacks()).map(stack).collect(),
             post_norm: block.post_norm.map(norm),
             linears: block.body.linears().into_iter().map(linear).collect(),
             norms: block.body.norms().into_iter().map(|(name, _)| norm(name)).collect(),
@@ -306,16 +345,30 @@ impl<'a> Assembler<'a> {
         }
     }
 
+    fn factors(&self, module: &str, role: Role) -> Option<(Parameter, Parameter, f32)> {
+        let [a, b] = [Part::LoraA, Part::LoraB].map(|part| self.find(module, role, part));
+        Some((a?, b?, *self.scales.get(module)?))
+    }
+
+    fn stack(&self, module: &str, role: Role) -> StackWeights {
+        StackWeights {
+            weights: match self.stacked.get(module) {
+                Some(&stack) => ExpertWeights::Nf4(stack),
+                None => ExpertWeights::Dense(self.base(module, role)),
+            },
+            adapter: self.factors(module, role).map(|(a, b, scale)| ExpertAdapter { a, b, scale }),
+        }
+    }
+
     fn projection(&self, module: &str) -> Projection {
-        let factor = |part| self.find(module, Role::Linear, part);
-        let factors = factor(Part::LoraA).zip(factor(Part::LoraB));
+        let factors = self.factors(module, Role::Linear);
         Projection {
             weight: match self.quantized.get(module) {
                 Some(&weight) => Weight::Nf4(weight),
                 None => Weight::Dense(self.base(module, Role::Linear)),
             },
             bias: self.find(module, Role::Bias, Part::Base),
-            adapter: factors.map(|(a, b)| Adapter { a, b, scale: self.scale, dropout: None }),
+            adapter: factors.map(|(a, b, scale)| Adapter { a, b, scale, dropout: None }),
         }
     }
 }

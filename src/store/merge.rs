@@ -1,5 +1,6 @@
 //! Folds an adapter into its base, one tensor at a time, and checks the result.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -26,6 +27,8 @@ pub struct Merge {
     token_rows: HashMap<Role, Vec<TokenRow>>,
     base: BaseWeights,
     base_folder: PathBuf,
+    /// The factors of the stack that was read last, of which each expert takes a part.
+    stack_factors: RefCell<(String, Option<[Vec<f32>; 2]>)>,
 }
 
 /// How far the merged model's logits are from those of base plus adapter.
@@ -62,7 +65,16 @@ impl Merge {
             lora.tokens.are_shared(&architecture) && !tables.iter().any(|table| lora.saves(table));
         let storage = spec.storage;
         let base_folder = folder.to_owned();
-        Ok(Self { architecture, lora, storage, adapter, token_rows, base, base_folder })
+        Ok(Self {
+            architecture,
+            lora,
+            storage,
+            adapter,
+            token_rows,
+            base,
+            base_folder,
+            stack_factors: RefCell::default(),
+        })
     }
 
     pub fn architecture(&self) -> &Architecture {
@@ -124,10 +136,19 @@ impl Merge {
         rows: Range<usize>,
     ) -> Result<Values> {
         let saved = |part| self.adapter.find(part, tensor);
-        let mut base = match (saved(Part::Base), self.storage.of(tensor, &self.architecture)) {
+        // Only a router can be in 4 bits in the file and not in training.
+        let storage = match self.base.is_quantized(tensor) {
+            true => self.storage,
+            false => self.storage.of(tensor, &self.architecture),
+        };
+        let mut base = match (saved(Part::Base), storage) {
             (Some(trained), _) => trained.rows(rows.clone())?,
-            (None, Storage::Nf4 { double }) => self.base.dequantized(device, tensor, double)?,
-            (None, Storage::Dense) => self.base.stored(tensor)?.rows(rows.clone())?,
+            (None, Storage::Nf4 { double }) => {
+                let matrices = tensor.matrices_in(rows.clone());
+                let values = matrices.map(|matrix| self.base.dequantized(device, &matrix, double));
+                values.collect::<Result<Vec<_>>>()?.concat()
+            }
+            (None, Storage::Dense) => self.base.rows(tensor, rows.clone())?,
         };
         let trained = self.token_rows.get(&tensor.role).into_iter().flatten();
         for row in trained.filter(|row| rows.contains(&row.token)) {
@@ -135,9 +156,27 @@ impl Merge {
         }
         let factors = match saved(Part::LoraA).zip(saved(Part::LoraB)) {
             Some((a, b)) if self.lora.adapts(tensor) => Some([a.all_floats()?, b.all_floats()?]),
-            _ => None,
+            _ => self.expert_factors(tensor, rows)?,
         };
         Ok(Values { base, factors })
+    }
+
+    /// Those of the expert that has these rows, if the tensor is an adapted stack.
+    fn expert_factors(
+        &self,
+        tensor: &BaseTensor,
+        rows: Range<usize>,
+    ) -> Result<Option<[Vec<f32>; 2]>> {
+        let Some(stack) = tensor.stack() else { return Ok(None) };
+        let mut held = self.stack_factors.borrow_mut();
+        if held.0 != tensor.module {
+            *held = (tensor.module.clone(), self.adapter.expert_factors(tensor)?);
+        }
+        let own = |all: &Vec<f32>| {
+            let each = all.len() / stack.experts;
+            all[rows.start / stack.outputs * each..][..each].to_vec()
+        };
+        Ok(held.1.as_ref().map(|both| both.each_ref().map(own)))
     }
 
     /// `weight += scale · B A`
@@ -148,8 +187,8 @@ impl Merge {
         tensor: &BaseTensor,
     ) -> Result<()> {
         const ROWS: usize = 256;
-        let rank = self.lora.rank;
-        let scale = self.lora.scale();
+        let (rank, _) = self.lora.size_on(tensor);
+        let scale = self.lora.scale_on(tensor);
         let host = &candle_core::Device::Cpu;
         let a = Tensor::from_slice(a, (rank, tensor.cols), host)?;
         for (weight, b) in weight.chunks_mut(ROWS * tensor.cols).zip(b.chunks(ROWS * rank)) {
@@ -198,7 +237,7 @@ impl Tensors for MergedWeights {
     }
 
     fn read(&self, _: &mut Device, tensor: &BaseTensor, rows: Range<usize>) -> Result<Values> {
-        Ok(Values { base: self.0.stored(tensor)?.rows(rows)?, factors: None })
+        Ok(Values { base: self.0.rows(tensor, rows)?, factors: None })
     }
 }
 

@@ -12,7 +12,9 @@ use super::tensor_file::{PIECE, TensorWriter};
 use crate::backend::{DType, Device};
 use crate::model::checkpoint::{WEIGHT_FILES, index_name};
 use crate::model::hub::GENERATION_CONFIG;
-use crate::model::{Architecture, BaseTensor, BaseWeights, Model, Role, Trained, read_json};
+use crate::model::{
+    Architecture, BaseTensor, BaseWeights, ExpertLayout, Model, Role, Trained, read_json,
+};
 
 const SHARD_BYTES: usize = 5_000_000_000;
 
@@ -58,7 +60,11 @@ fn write_in_pieces(
 ) -> Result<()> {
     let mut tensors = architecture.tensors();
     tensors.retain(|tensor| !(architecture.tied && tensor.role == Role::Head));
-    write_shards(folder, &tensors, dtype, SHARD_BYTES, pieces, values)?;
+    let layout = match architecture.routed().next() {
+        Some(_) => BaseWeights::open(base, &Architecture::read(base)?)?.experts,
+        None => ExpertLayout::default(),
+    };
+    write_shards(folder, &tensors, layout, dtype, SHARD_BYTES, pieces, values)?;
     copied_files(base)?.iter().try_for_each(|name| copy_into(folder, &base.join(name)))?;
     write_json(&folder.join("config.json"), &config(base, architecture, dtype)?)
 }
@@ -105,6 +111,7 @@ pub fn copy_into(folder: &Path, file: &Path) -> Result<()> {
 fn write_shards(
     folder: &Path,
     tensors: &[BaseTensor],
+    layout: ExpertLayout,
     dtype: DType,
     shard_bytes: usize,
     pieces: Pieces,
@@ -125,14 +132,14 @@ fn write_shards(
             1 => WEIGHT_FILES[0].to_owned(),
             count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
         };
-        let contents: Vec<_> = shard.iter().map(|tensor| (tensor.name(), tensor.shape())).collect();
+        let contents: Vec<_> = shard.iter().flat_map(|tensor| layout.entries(tensor)).collect();
         let mut writer = TensorWriter::create(&folder.join(&file), dtype, &contents, &[])?;
         for tensor in *shard {
             for rows in pieces(tensor) {
                 writer.write(&tensor.name(), &values(tensor, rows)?)?;
             }
-            weight_map.insert(tensor.name(), json!(file));
         }
+        weight_map.extend(contents.into_iter().map(|(name, _)| (name, json!(file))));
         writer.finish()?;
     }
     if shards.len() > 1 {
@@ -176,9 +183,15 @@ mod tests {
         let tensors = architecture.tensors();
         let original = BaseWeights::open(&base, &architecture)?;
         let limit = 100_000;
-        write_shards(folder.path(), &tensors, DType::Bf16, limit, small_pieces, |tensor, rows| {
-            original.stored(tensor)?.rows(rows)
-        })?;
+        write_shards(
+            folder.path(),
+            &tensors,
+            original.experts,
+            DType::Bf16,
+            limit,
+            small_pieces,
+            |tensor, rows| original.stored(tensor)?.rows(rows),
+        )?;
         for file in folder.path().read_dir()? {
             assert!(file?.metadata()?.len() < limit as u64 + 2000);
         }

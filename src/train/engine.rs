@@ -81,6 +81,8 @@ pub struct PendingPass<'a> {
     rows: usize,
     /// Of this rank's own gradients.
     sum_of_squares: f32,
+    /// The routers' auxiliary loss, of the whole step.
+    balance_loss: f64,
     flops: f64,
     loss_scale: f64,
     started: Instant,
@@ -196,10 +198,12 @@ impl TrainingEngine {
     pub fn forward_backward<'a>(
         &mut self,
         device: &mut Device,
+        group: &ProcessGroup,
         batch: &'a StepBatch,
         loss_scale: f64,
     ) -> Result<PendingPass<'a>> {
         let mut pending = PendingPass::new(batch, loss_scale);
+        pending.balance_loss = self.balance_experts(device, group, batch, loss_scale)?;
         let gradients = self.gradients()?;
         device.run(Op::Zero(gradients))?;
         let scale = StepScale::new(loss_scale, &batch.blank_scores);
@@ -224,6 +228,29 @@ impl TrainingEngine {
         self.model.trainable.finish_gradients(device)?;
         device.run(Op::SumSquares { x: gradients, sum: self.results.reshape(1, 1) })?;
         Ok(pending)
+    }
+
+    /// The routers' auxiliary loss, if the model has one. Its gradient depends on how the whole step
+    /// is routed, so a forward pass counts that first.
+    fn balance_experts(
+        &mut self,
+        device: &mut Device,
+        group: &ProcessGroup,
+        batch: &StepBatch,
+        loss_scale: f64,
+    ) -> Result<f64> {
+        if !self.decoder.balances_experts() {
+            return Ok(0.0);
+        }
+        let dropout_rate = self.dropout_rate();
+        let batches = batch.micro_batches.iter().map(|micro| &micro.batch);
+        let load = self.decoder.count_load(device, &self.model, batches, dropout_rate)?;
+        self.decoder.set_load(device, &group.all_reduce(load)?, loss_scale)
+    }
+
+    fn dropout_rate(&self) -> f32 {
+        let lora = self.model.spec.lora().filter(|_| self.job.objective.is_cross_entropy());
+        lora.map_or(0.0, |lora| lora.dropout as f32)
     }
 
     /// Waits for the device and for the other ranks, and sums the gradients of all. If `hashes`, this
@@ -256,8 +283,10 @@ impl TrainingEngine {
             squares =
                 group.all_reduce(vec![shards.counted().map(of_range).sum::<Result<f64>>()?])?[0];
         }
+        let mut summary = self.job.objective.summarize(&scores);
+        summary.loss += pending.balance_loss;
         Ok(StepGradients {
-            summary: self.job.objective.summarize(&scores),
+            summary,
             norm: squares.sqrt() / loss_scale,
             loss_scale,
             flops,
@@ -312,8 +341,7 @@ impl TrainingEngine {
         if pending.rows + micro.batch.scored() > self.results.rows {
             self.collect(device, pending)?;
         }
-        let lora = self.model.spec.lora().filter(|_| self.job.objective.is_cross_entropy());
-        let dropout_rate = lora.map_or(0.0, |lora| lora.dropout as f32);
+        let dropout_rate = self.dropout_rate();
         self.decoder.forward(device, &self.model, &micro.batch, dropout_rate)?;
         let start = pending.rows;
         pending.rows += micro.batch.scored();
@@ -360,6 +388,7 @@ impl PendingPass<'_> {
             waiting: Vec::new(),
             rows: 1,
             sum_of_squares: 0.0,
+            balance_loss: 0.0,
             flops: 0.0,
             loss_scale,
             started: Instant::now(),

@@ -146,8 +146,8 @@ impl Hardware {
         if self.is_gpu() { 250.0 } else { 24.0 }
     }
 
-    /// A longer pass takes more memory and is no faster.
-    pub fn useful_pass_tokens(&self) -> usize {
-        if self.is_gpu() { 16_384 } else { 1536 }
+    /// A longer pass takes more memory and is no faster. An expert sees only a share of a pass.
+    pub fn useful_pass_tokens(&self, sparsity: f64) -> usize {
+        if self.is_gpu() { 16_384 } else { 8192.min((1536.0 * sparsity) as usize) }
     }
 }

@@ -204,7 +204,8 @@ impl<'a> Planner<'a> {
     /// Time per token, relative to the ideal.
     fn cost(&self, plan: MemoryPlan) -> f64 {
         let recomputed = plan.recomputed_layers as f64 / self.job.architecture.layers.len() as f64;
-        (1.0 + self.hardware.pass_cost_in_tokens() / plan.micro_batch_tokens as f64)
+        let pass_cost = self.hardware.pass_cost_in_tokens() * self.job.architecture.sparsity();
+        (1.0 + pass_cost / plan.micro_batch_tokens as f64)
             * (1.0 + RECOMPUTE_COST * recomputed)
             * (1.0 + if plan.paged { PAGING_COST } else { 0.0 })
     }
@@ -234,7 +235,8 @@ impl<'a> Planner<'a> {
         if let Some(stated) = self.settings.micro_batch_tokens {
             return vec![stated.min(step_tokens.max(longest_example))];
         }
-        let most = step_tokens.min(self.hardware.useful_pass_tokens()).max(longest_example);
+        let useful = self.hardware.useful_pass_tokens(self.job.architecture.sparsity());
+        let most = step_tokens.min(useful).max(longest_example);
         // Space for part of an example is of no use when all have one length.
         let smaller = |&tokens: &usize| {
             (tokens > longest_example)

@@ -153,6 +153,9 @@ impl Setup {
             format!("device     {} in {}", self.hardware.name(), spec.compute.name()),
             format!("weights    {} with {size}", architecture.family),
         ];
+        if let Some(targets) = spec.lora().and_then(|lora| lora.describe_targets(architecture)) {
+            rows.push(format!("adapted    {targets}").replace('\n', "\n           "));
+        }
         if let ranks @ 2.. = self.job.world.size {
             let sharded = spec.gradients && spec.trained == Trained::Everything;
             let state = if sharded { " and its share of the optimizer's state" } else { "" };

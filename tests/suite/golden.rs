@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use trainer::backend::{DType, Device};
 use trainer::model::checkpoint::TensorFiles;
 use trainer::model::{Storage, Trained, read_json};
+use trainer::store::adapter::from_peft_order;
 
 use crate::model::support::*;
 use crate::support::{fixture, on_capability, on_gpu, python};
@@ -23,6 +24,9 @@ struct Tolerance {
 
 const FLOAT32: Tolerance = Tolerance { loss: 2e-5, logits: 2e-4, gradients: 1e-4, norm: 2e-5 };
 const BF16: Tolerance = Tolerance { loss: 3e-2, logits: 1.0, gradients: 0.1, norm: 2e-2 };
+/// Rounding changes some tokens' experts. In transformers that moves the loss by up to 0.027, the
+/// gradients by 0.15 and their norm by 0.012.
+const BF16_ROUTED: Tolerance = Tolerance { loss: 9e-2, gradients: 0.45, norm: 4e-2, ..BF16 };
 
 fn compare_step(step: &Step, loss: &Value, norm: &Value, tolerance: &Tolerance) -> Result<()> {
     let (loss, norm) = (loss.as_f64().context("no loss")?, norm.as_f64().context("no norm")?);
@@ -40,8 +44,9 @@ fn compare(
     compute: DType,
     storage: Storage,
 ) -> Result<()> {
-    let tolerance = if compute == DType::F32 { FLOAT32 } else { BF16 };
     let model = load_adapted(device, folder, &case.join("adapter"), compute, storage)?;
+    let in_bf16 = if model.architecture.routed().next().is_some() { BF16_ROUTED } else { BF16 };
+    let tolerance = if compute == DType::F32 { FLOAT32 } else { in_bf16 };
     let records = records_in(case)?;
     let numbers: Value = read_json(&case.join("expected.json"))?;
     let expected = TensorFiles::open_file(&case.join("expected.safetensors"))?;
@@ -64,6 +69,7 @@ fn compare(
     let mut all = vec![0.0; step.gradients.len()];
     for tensor in &model.trainable.tensors {
         let gradient = expected.get(&format!("{prefix}{}", tensor.name))?.all_floats()?;
+        let gradient = from_peft_order(tensor, gradient);
         let error = relative_error(&step.gradients[tensor.range()], &gradient);
         ensure!(compute != DType::F32 || error <= tolerance.gradients, "{}: {error}", tensor.name);
         all[tensor.range()].copy_from_slice(&gradient);

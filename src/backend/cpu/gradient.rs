@@ -42,7 +42,7 @@ pub fn needs(dtype: DType) -> Needs {
 }
 
 impl CpuEngine {
-    /// Adds to gradients over the same tokens, with operands of type `dtype`.
+    /// Adds to gradients, each over its own number of tokens, with operands of type `dtype`.
     pub fn add_gradients(&mut self, dtype: DType, gradients: &[WeightGradient<'_>]) -> Result<()> {
         let mut blocks = Vec::new();
         for of in gradients {
@@ -54,8 +54,9 @@ impl CpuEngine {
                 blocks.extend(runs(outputs.max(inputs), PANEL).map(block));
             }
         }
-        let tokens = gradients.first().map_or(0, |first| first.inputs.shape().0);
-        for tokens in runs(tokens, REGION_TOKENS) {
+        let most = gradients.iter().map(|of| of.inputs.shape().0).fold(0, usize::max);
+        for tokens in runs(most, REGION_TOKENS) {
+            blocks.retain(|block| block.of.inputs.shape().0 > tokens.start);
             self.workers.run(blocks.len(), needs(dtype).arena, &|arena, tasks| {
                 add_blocks(self.simd, dtype, &blocks, tokens.clone(), arena, tasks);
             })?;
@@ -92,6 +93,7 @@ fn add_blocks(
     let mut packer = Packer::new(simd, dtype, staging);
     let mut tasks = tasks.map(|task| &blocks[task]).peekable();
     while let Some(&GradientBlock { of, keeps_outputs, ref kept, .. }) = tasks.peek().copied() {
+        let tokens = tokens.start..tokens.end.min(of.inputs.shape().0);
         let (kept_side, streamed_side) = swap_unless(keeps_outputs, &of.outputs, &of.inputs);
         let kept_source = kept_side.block(tokens.clone(), kept.clone());
         let kept_panel = packer.panel(&kept_source, &mut Arena(kept_buffer));

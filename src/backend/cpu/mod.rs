@@ -7,6 +7,7 @@ mod copy;
 mod cross_entropy;
 mod delta;
 mod dora;
+mod experts;
 mod gradient;
 mod isa;
 mod linear;
@@ -80,8 +81,14 @@ impl Needs {
         });
         let others = [cross_entropy::needs(dtype, tokens, hidden), norm::needs(hidden)];
         let linears = extents.linears.iter().map(|shape| linear::needs(dtype, tokens, shape));
+        let experts = extents.experts.map(|shape| experts::linear::needs(dtype, tokens, shape));
         let delta = extents.delta_rule.map(|layout| delta::needs(layout, longest_sequence));
-        linears.chain(attentions).chain(others).chain(delta).fold(Self::default(), Self::max)
+        linears
+            .chain(attentions)
+            .chain(others)
+            .chain(delta)
+            .chain(experts)
+            .fold(Self::default(), Self::max)
     }
 
     /// Enough on every instruction set, so that a forecast does not depend on the processor.
@@ -217,6 +224,19 @@ impl Backend for Cpu {
                 dora::scale_backward(engine, memory, gains, [x, dy])
             }
             Op::RowLengths(op) => dora::row_lengths(engine, memory, op),
+            Op::Route(route) => experts::route::forward(engine, memory, route),
+            Op::RouteBackward(op) => experts::route::backward(engine, memory, op),
+            Op::ExpertLoad(op) => experts::route::load(memory, op),
+            Op::GroupedLinear { linear, y } => experts::linear::forward(engine, memory, linear, y),
+            Op::GroupedLinearBackward { linear, dy, dx } => {
+                experts::linear::backward(engine, memory, shared, linear, [dy, dx])
+            }
+            Op::ScaleRows { factors, x, y } => {
+                experts::scale::forward(engine, memory, factors, [x, y])
+            }
+            Op::ScaleRowsBackward { factors, x, dy, dx, d_values } => {
+                experts::scale::backward(engine, memory, factors, [x, dy, dx, d_values])
+            }
             Op::Rotary(op) => rotary::run(engine, memory, op),
             Op::Attention { attention, cached } => {
                 attention::forward(engine, memory, attention, cached)

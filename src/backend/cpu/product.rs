@@ -1,5 +1,7 @@
 //! Matrix products with one row for each token, as sums of terms that share their accumulators.
 
+pub mod grouped;
+
 use std::ops::Range;
 
 use anyhow::Result;
@@ -7,7 +9,6 @@ use anyhow::Result;
 use super::pack::{PANEL, Packable, Packer, panel_words, steps};
 use super::simd::{DropoutMask, FETCH_ROWS, Panel, Simd};
 use super::view::{Arena, LINE, View, run, runs};
-use super::workers::Tasks;
 use super::{CpuEngine, Needs};
 use crate::backend::DType::{self, F32};
 
@@ -169,7 +170,7 @@ struct StripBuffers<'a> {
 }
 
 impl Region<'_> {
-    fn work(&self, mut arena: Arena<'_>, tasks: Tasks<'_>) {
+    fn work(&self, mut arena: Arena<'_>, tasks: impl Iterator<Item = usize>) {
         let [staging, panels, lefts, sums, masked] =
             self.plan.pieces().map(|words| arena.take(words));
         let mut packer = Packer::new(self.simd, self.plan.dtype, staging);

@@ -4,7 +4,7 @@ use super::*;
 use crate::backend::DType::{F32, U32};
 use crate::backend::conformance::Suite;
 use crate::backend::op::*;
-use crate::backend::{Device, LinearShape, Matrix};
+use crate::backend::{Device, ExpertsShape, LinearShape, Matrix};
 
 fn conforms(dtype: DType) {
     let mut suite = Suite::full(dtype);
@@ -89,6 +89,21 @@ impl Bare {
         self.run(Op::Expand { parts: &parts, y })
     }
 
+    /// Two experts, of which the second has all the rows.
+    fn experts(&mut self, extents: &Extents, (outputs, rank): (usize, usize)) -> Result<()> {
+        let &Extents { tokens, dtype, hidden, .. } = extents;
+        let offsets = self.zeros(3, 1, U32);
+        self.cpu.upload(offsets.buffer, 8, &(2 * tokens as u32).to_le_bytes())?;
+        let [x, dx, y, saved] =
+            [hidden, hidden, outputs, rank].map(|cols| self.zeros(2 * tokens, cols, dtype));
+        let [weights, a, b] = [(outputs, hidden), (rank, hidden), (outputs, rank)]
+            .map(|(rows, cols)| self.trained(2 * rows, cols, dtype));
+        let adapter = Some((ExpertAdapter { a, b, scale: 1.0 }, saved));
+        let linear = GroupedLinear { x, offsets, weights: ExpertWeights::Dense(weights), adapter };
+        self.run(Op::GroupedLinear { linear, y: Some(y) })?;
+        self.run(Op::GroupedLinearBackward { linear, dy: y, dx })
+    }
+
     fn attention(
         &mut self,
         &Extents { tokens, dtype, .. }: &Extents,
@@ -169,6 +184,7 @@ fn nothing_within_the_extents_outgrows_what_is_reserved() -> Result<()> {
                     parts: parts.clone(),
                     quantized: false,
                 }],
+                experts: Some(ExpertsShape { per_token: 2, rank: parts[0].1 }),
             };
             let cpu = Cpu::new(3, *Isa::available().last().unwrap())?;
             let mut bare = Bare { cpu, buffers: 0 };
@@ -181,6 +197,7 @@ fn nothing_within_the_extents_outgrows_what_is_reserved() -> Result<()> {
             bare.linear(&extents, &extents.linears[0])?;
             bare.attention(&extents, extents.heads[1])?;
             extents.delta_rule.into_iter().try_for_each(|it| bare.delta_rule(tokens, dtype, it))?;
+            bare.experts(&extents, parts[0])?;
             bare.head(&extents)?;
             assert_eq!(bare.cpu.scratches().map(|scratch| scratch.words), reserved, "{extents:?}");
         }

@@ -32,7 +32,7 @@ fn project(
     Ok(y)
 }
 
-fn rounded(x: &Tensor, dtype: DType) -> Result<Tensor> {
+pub fn rounded(x: &Tensor, dtype: DType) -> Result<Tensor> {
     let values = dtype.decode(&dtype.encode(&x.flatten_all()?.to_vec1()?));
     Ok(Tensor::from_vec(values, x.shape(), &Cpu)?)
 }

@@ -8,6 +8,7 @@ mod activation;
 mod attention;
 mod delta;
 mod dora;
+mod experts;
 mod linear;
 mod loss;
 mod memory;
@@ -88,6 +89,17 @@ impl Backend for Reference {
             Op::Scale(op) => dora::scale(memory, op),
             Op::ScaleBackward { gains, x, dy } => dora::scale_backward(memory, gains, x, dy),
             Op::RowLengths(op) => dora::row_lengths(memory, op),
+            Op::Route(route) => experts::route(memory, route),
+            Op::RouteBackward(op) => experts::route_backward(memory, op),
+            Op::ExpertLoad(op) => experts::load(memory, op),
+            Op::GroupedLinear { linear, y } => experts::grouped(memory, linear, y),
+            Op::GroupedLinearBackward { linear, dy, dx } => {
+                experts::grouped_backward(memory, linear, dy, dx)
+            }
+            Op::ScaleRows { factors, x, y } => experts::scale_rows(memory, factors, x, y),
+            Op::ScaleRowsBackward { factors, x, dy, dx, d_values } => {
+                experts::scale_rows_backward(memory, factors, [x, dy, dx, d_values])
+            }
             Op::Rotary(op) => rotary::rotate(memory, op),
             Op::Attention { attention, cached } => attention::forward(memory, attention, cached),
             Op::AttentionBackward { attention, d_out, d_qkv } => {

@@ -128,6 +128,38 @@ impl TensorFiles {
         self.files.iter().flat_map(|file| file.entries.keys().map(String::as_str))
     }
 
+    /// Shows the tensors under other names.
+    pub fn rename(&mut self, renamed: impl Fn(&str) -> String) {
+        for TensorFile { entries, .. } in &mut self.files {
+            let old = std::mem::take(entries).into_iter();
+            entries.extend(old.map(|(name, entry)| (renamed(&name), entry)));
+        }
+    }
+
+    /// Shows a tensor as its consecutive parts, each with a name and a shape.
+    pub fn split(
+        &mut self,
+        name: &str,
+        parts: impl Iterator<Item = (String, Vec<usize>)>,
+    ) -> Result<()> {
+        let whole = self.get(name)?;
+        ensure!(whole.entry.strides.is_none(), "{whole} is not contiguous; save a copy");
+        let dtype = whole.dtype()?;
+        let mut end = whole.entry.bytes.start;
+        let entries: Vec<_> = (parts.map(|(name, shape)| {
+            let start = end;
+            end += (shape.iter().product::<usize>() * dtype.bytes()) as u64;
+            (name, TensorEntry { dtype: Ok(dtype), shape, strides: None, bytes: start..end })
+        }))
+        .collect();
+        ensure!(end <= whole.entry.bytes.end, "{whole} has more values than its storage");
+        if let Some(file) = self.files.iter_mut().find(|file| file.entries.contains_key(name)) {
+            file.entries.remove(name);
+            file.entries.extend(entries);
+        }
+        Ok(())
+    }
+
     /// Tells checkpoints apart by each tensor's name, shape and middle, without reading them whole.
     pub fn fingerprint(&self) -> Result<blake3::Hash> {
         const SAMPLE_BYTES: u64 = 1024;

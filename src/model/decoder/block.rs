@@ -8,7 +8,10 @@ use anyhow::Result;
 use super::buffers::Buffers;
 use super::linear::{Input, LinearPass, Output};
 use super::memory::{BufferName, LayerMemory, Lifetime};
-use super::{GatedDeltaNet, Mlp, Pass, PerLayerGate, PerLayerInputs, SelfAttention};
+use super::{
+    Experts, GatedDeltaNet, Mlp, MlpAndExperts, Pass, PerLayerGate, PerLayerInputs, RoutedExperts,
+    SelfAttention,
+};
 use crate::backend::op::{Factor, Norm, NormBackward, Scale, Skip};
 use crate::backend::{DType, Device, Matrix, Op};
 use crate::model::{BlockWeights, LinearModule, Model, ParameterTensor, Residual};
@@ -28,6 +31,8 @@ pub enum AnyBody {
     Attention(SelfAttention),
     Delta(GatedDeltaNet),
     Mlp(Mlp),
+    Experts(Experts),
+    MlpAndExperts(MlpAndExperts),
     PerLayerGate(PerLayerGate),
     PerLayerInputs(PerLayerInputs),
 }
@@ -40,6 +45,8 @@ impl Deref for AnyBody {
             Self::Attention(body) => body,
             Self::Delta(body) => body,
             Self::Mlp(body) => body,
+            Self::Experts(body) => body,
+            Self::MlpAndExperts(body) => body,
             Self::PerLayerGate(body) => body,
             Self::PerLayerInputs(body) => body,
         }
@@ -65,6 +72,10 @@ pub trait Body {
     /// Embeddings of its own, each with its rows and columns.
     fn tables(&self) -> Vec<(&'static str, usize, usize)> {
         Vec::new()
+    }
+
+    fn routed(&self) -> Option<&RoutedExperts> {
+        None
     }
 
     /// Of training on one sequence, beyond those of the linears.
@@ -211,7 +222,7 @@ impl BlockPass<'_> {
     }
 
     /// The residual stream as it enters this block.
-    fn stream(&self) -> Matrix {
+    pub(super) fn stream(&self) -> Matrix {
         let of_layer = self.layer.buffers.stream(self.layer.index).top(self.rows());
         match self.number {
             0 => of_layer,

@@ -13,6 +13,8 @@ const MOST_MULTIPLICATIONS: usize = 50_000_000_000;
 pub fn is_bound_by_launches(model: &Model, batch: &Batch) -> bool {
     let modules = model.architecture.linear_modules(0);
     let weights: usize = modules.map(|module| module.outputs * module.inputs).sum();
+    let routed = model.architecture.routed().next();
+    let weights = weights + routed.map_or(0, |routed| routed.active_weights());
     weights.saturating_mul(batch.rows()) <= MOST_MULTIPLICATIONS
 }
 

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::experts::BalanceBuffers;
 use super::positions::PositionTables;
 use super::prefixes::PrefixMaps;
 use super::tokens::HeadTokens;
@@ -69,6 +70,7 @@ pub(super) struct Buffers {
     pub d_stream_copy: Option<Matrix>,
     pub position_tables: PositionTables,
     pub head_tokens: Option<HeadTokens>,
+    pub balance: Option<BalanceBuffers>,
 }
 
 impl Buffers {
@@ -85,6 +87,8 @@ impl Buffers {
         let spans = Spans::allocate(device, tokens)?;
         let prefixes = PrefixMaps::allocate(device, tokens)?;
         let head_tokens = HeadTokens::allocate(device, model, tokens)?;
+        let balance = trains.then(|| BalanceBuffers::allocate(device, architecture, tokens));
+        let balance = balance.transpose()?.flatten();
         let mut rows = |cols, dtype| device.allocate(Purpose::Activations, tokens, cols, dtype);
         let inputs = Inputs {
             ids: rows(1, DType::U32)?,
@@ -107,6 +111,7 @@ impl Buffers {
             d_stream_copy,
             position_tables,
             head_tokens,
+            balance,
         })
     }
 

@@ -1,9 +1,9 @@
 //! What a model's passes cost: useful arithmetic, and the sizes that a backend must be ready for.
 
-use super::{AnyBody, Batch, Capacity};
+use super::{AnyBody, Batch, Capacity, RoutedExperts};
 use crate::backend::op::Projection;
-use crate::backend::{Extents, LinearShape};
-use crate::model::Model;
+use crate::backend::{ExpertsShape, Extents, LinearShape};
+use crate::model::{Model, StackWeights};
 
 /// Counts the FLOPs that training cannot avoid: no recomputation, the head on scored rows only, and
 /// the linears once for a shared prefix.
@@ -18,17 +18,36 @@ fn per_weight(trained: bool) -> f64 {
     if trained { 6.0 } else { 4.0 }
 }
 
+fn per_matrix((outputs, inputs): (usize, usize), trained: bool, rank: usize) -> f64 {
+    per_weight(trained) * (outputs * inputs) as f64
+        + per_weight(true) * (rank * (outputs + inputs)) as f64
+}
+
 impl FlopCounter {
     pub fn new(model: &Model) -> Self {
         let per_part = |part: &Projection| {
-            let (outputs, inputs) = part.weight.shape();
-            let adapter = part.adapter.map_or(0, |adapter| adapter.rank() * (outputs + inputs));
-            per_weight(part.weight.is_trained()) * (outputs * inputs) as f64
-                + per_weight(true) * adapter as f64
+            let rank = part.adapter.map_or(0, |adapter| adapter.rank());
+            per_matrix(part.weight.shape(), part.weight.is_trained(), rank)
         };
+        // A token meets only the experts that it chooses.
+        let per_stack = |(routed, stack): (&RoutedExperts, &StackWeights)| {
+            let (rows, inputs) = stack.weights.shape();
+            let outputs = rows / routed.router.outputs;
+            let rank = stack.adapter.map_or(0, |adapter| adapter.rank());
+            let trained = stack.weights.gradient().is_some();
+            routed.rule.per_token as f64 * per_matrix((outputs, inputs), trained, rank)
+        };
+        let routed = model.architecture.routed().flat_map(|routed| [routed; 2]);
+        let of_experts: f64 = routed.zip(model.weights.stacks()).map(per_stack).sum();
         let head = model.weights.head;
         Self {
-            per_row: model.weights.linears().flat_map(|linear| &linear.parts).map(per_part).sum(),
+            per_row: model
+                .weights
+                .linears()
+                .flat_map(|linear| &linear.parts)
+                .map(per_part)
+                .sum::<f64>()
+                + of_experts,
             per_scored_row: per_weight(head.gradient.is_some()) * head.value.elements() as f64,
             bodies: model.architecture.layers.iter().flatten().map(|it| it.body.clone()).collect(),
         }
@@ -70,5 +89,9 @@ pub fn extents(model: &Model, capacity: Capacity) -> Extents {
         heads: distinct(architecture.attentions().map(|attention| attention.heads)),
         delta_rule: architecture.delta_layout(),
         linears: shapes,
+        experts: architecture.routed().map(|routed| routed.rule.per_token).max().map(|per_token| {
+            let ranks = weights.stacks().filter_map(|stack| Some(stack.adapter?.rank()));
+            ExpertsShape { per_token, rank: ranks.fold(0, usize::max) }
+        }),
     }
 }

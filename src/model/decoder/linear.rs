@@ -58,6 +58,10 @@ impl<'a> LinearPass<'a> {
         Self { block, number, weights, parts }
     }
 
+    pub fn without_dropout(self) -> Self {
+        Self { parts: self.weights.parts.clone(), ..self }
+    }
+
     /// Without `output`, only what the backward pass needs is computed.
     pub fn forward(&self, device: &mut Device, input: Input, output: Option<Output>) -> Result<()> {
         if output.is_none() && saved_cols(&self.parts) == 0 && !(input.saved && self.needs_input())
@@ -154,7 +158,8 @@ impl<'a> LinearPass<'a> {
             x,
             parts: &self.parts,
             saved: (cols > 0).then(|| self.block.saved(self.name("x Aᵀ"), x.rows, cols)),
-            extra_cols: Linear::useful_extra_cols(&self.parts),
+            // An input that was laid out for another linear may have fewer.
+            extra_cols: Linear::useful_extra_cols(&self.parts).min(x.stride - x.cols),
             expanded: self.weights.expanded,
         }
     }

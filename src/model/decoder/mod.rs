@@ -8,6 +8,7 @@ mod buffers;
 mod cost;
 mod delta;
 mod dora;
+mod experts;
 mod key_values;
 mod linear;
 mod memory;
@@ -29,6 +30,7 @@ use buffers::{Buffers, HeadBuffers};
 pub use buffers::{Capacity, Passes};
 pub use cost::{FlopCounter, extents};
 pub use delta::GatedDeltaNet;
+pub use experts::{Experts, MlpAndExperts, RoutedExperts, SharedExpert};
 pub use key_values::KeyValueSharing;
 use memory::Activations;
 pub use mlp::Mlp;
@@ -263,6 +265,9 @@ impl Decoder {
     ) -> Result<()> {
         let spans = buckets::span_count(batch);
         let with_padding = padded.then(|| buckets::padded(batch, self.buffers.capacity.tokens));
+        if let Some(balance) = &self.buffers.balance {
+            balance.upload(device, batch, with_padding.as_ref().unwrap_or(batch).rows())?;
+        }
         let batch = with_padding.as_ref().unwrap_or(batch);
         let inputs = &mut self.buffers.inputs;
         let prefixes =

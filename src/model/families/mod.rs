@@ -3,6 +3,7 @@
 mod baichuan;
 mod chatglm;
 mod chatglm_6b;
+mod experts;
 mod glm;
 mod glm4;
 mod internlm3;
@@ -10,10 +11,13 @@ mod layer_types;
 mod llama;
 mod ministral;
 mod mistral;
+mod mixtral;
 mod phi3;
 mod qwen;
 mod qwen2;
+mod qwen2_moe;
 mod qwen3;
+mod qwen3_moe;
 mod rotary;
 mod smollm3;
 
@@ -38,10 +42,13 @@ const FAMILIES: &[Family] = &[
     llama::FAMILY,
     ministral::FAMILY,
     mistral::FAMILY,
+    mixtral::FAMILY,
     phi3::FAMILY,
     qwen::FAMILY,
     qwen2::FAMILY,
+    qwen2_moe::FAMILY,
     qwen3::FAMILY,
+    qwen3_moe::FAMILY,
     smollm3::FAMILY,
 ];
 

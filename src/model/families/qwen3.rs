@@ -8,7 +8,7 @@ use crate::model::config::Config;
 
 pub const FAMILY: Family = Family { model_type: "qwen3", classes: &["Qwen3ForCausalLM"], describe };
 
-fn describe(config: &Config) -> Result<Architecture> {
+pub fn describe(config: &Config) -> Result<Architecture> {
     let bias = config.flag("attention_bias", false)?;
     let biases = llama::Biases { qkv: bias, output: bias, mlp: false };
     let mut architecture = llama::decoder(config, "Qwen3", biases)?;

@@ -1,10 +1,12 @@
 //! A checkpoint that has been checked against its architecture, without reading its weights.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
+use super::ExpertLayout;
 use super::bitsandbytes::state_name;
 use crate::backend::DType;
 use crate::model::checkpoint::{StoredTensor, TensorFiles};
@@ -18,19 +20,24 @@ pub struct BaseWeights {
     pub(super) checkpoint: TensorFiles,
     /// The one stored matrix of a tied embedding and head.
     tied: Option<String>,
+    pub experts: ExpertLayout,
 }
 
 impl BaseWeights {
     /// `architecture` is as the folder's config gives it, before any growth.
     pub fn open(folder: &Path, architecture: &Architecture) -> Result<Self> {
-        let checkpoint = TensorFiles::open(folder)?;
+        let unusable = || format!("the weights in {} cannot be used", folder.display());
+        let mut checkpoint = TensorFiles::open(folder)?;
         let tensors = architecture.tensors();
+        let experts = ExpertLayout::normalize(&mut checkpoint, &tensors).with_context(unusable)?;
+        let tensors: Vec<_> = tensors.iter().flat_map(BaseTensor::matrices).collect();
         let tables: Vec<_> =
             tensors.iter().filter(|tensor| tensor.is_table()).map(BaseTensor::name).collect();
         let stored = tables.iter().find(|name| checkpoint.find(name).is_some());
-        let base = Self { tied: stored.filter(|_| architecture.tied).cloned(), checkpoint };
+        let base =
+            Self { tied: stored.filter(|_| architecture.tied).cloned(), checkpoint, experts };
         let checked = base.check(architecture, &tensors).and_then(|()| base.check_tie(&tables));
-        checked.with_context(|| format!("the weights in {} cannot be used", folder.display()))?;
+        checked.with_context(unusable)?;
         Ok(base)
     }
 
@@ -39,6 +46,15 @@ impl BaseWeights {
             Some(name) => self.checkpoint.get(name),
             None => self.checkpoint.get(&tensor.name()),
         }
+    }
+
+    /// Some rows of a tensor, which of a stack must be whole matrices.
+    pub fn rows(&self, tensor: &BaseTensor, rows: Range<usize>) -> Result<Vec<f32>> {
+        if tensor.stack().is_none() {
+            return self.stored(tensor)?.rows(rows);
+        }
+        let matrices = tensor.matrices_in(rows).map(|matrix| self.stored(&matrix)?.all_floats());
+        Ok(matrices.collect::<Result<Vec<_>>>()?.concat())
     }
 
     pub fn is_quantized(&self, tensor: &BaseTensor) -> bool {
@@ -56,7 +72,7 @@ impl BaseWeights {
             if self.is_quantized(tensor) {
                 let how = architecture.prequantized.as_ref();
                 ensure!(
-                    tensor.role == Role::Linear
+                    matches!(tensor.role, Role::Linear | Role::Router)
                         && how.is_some_and(|how| !how.skips(&tensor.module)),
                     "{stored} is quantised, but only projections inside the layers may be, and \
                      only if quantization_config says so"

@@ -4,6 +4,7 @@ mod base;
 mod bitsandbytes;
 mod random;
 mod scales;
+mod stacks;
 mod stream;
 
 use std::path::Path;
@@ -11,12 +12,14 @@ use std::path::Path;
 use anyhow::Result;
 
 pub use base::BaseWeights;
+pub use stacks::{ExpertLayout, MIXTRAL_BLOCK};
 
 use super::arena::DeviceArena;
 use super::trainable::unit_row_norm;
 use super::weights::Destination;
 use super::{Architecture, BaseTensor, Model, Role};
 use crate::backend::{DType, Device, Op, Purpose};
+use stacks::placed_matrices;
 use stream::Job;
 
 impl Model {
@@ -41,16 +44,14 @@ impl Model {
         let norm = self.placements.iter().any(needs_norm);
         let norm =
             norm.then(|| unit_row_norm(device, Purpose::Staging, stored.hidden)).transpose()?;
-        let job = |placed: &(BaseTensor, Destination)| Job {
-            tensor: placed.0.clone(),
+        let job = |placed: (BaseTensor, Destination)| Job {
+            norm: norm.filter(|_| needs_norm(&placed)),
+            tensor: placed.0,
             placement: placed.1,
-            norm: norm.filter(|_| needs_norm(placed)),
         };
-        let jobs: Vec<_> = self.placements.iter().map(job).collect();
+        let jobs: Vec<_> = self.placements.iter().flat_map(placed_matrices).map(job).collect();
         let loaded = stream::run(device, &base, &jobs, progress)?;
-        for weight in loaded.quantized {
-            self.update_quantized(weight);
-        }
+        self.set_offsets(device, &loaded.quantized)?;
         if let Some(norm) = norm {
             device.free(norm.weight.value)?;
         }
@@ -71,13 +72,10 @@ impl Model {
 
     /// The sizes of the buffers that [`Model::load`] takes on the device while it runs.
     pub fn staging_bytes(&self) -> [usize; 2] {
-        let job = |(tensor, placement): &(BaseTensor, Destination)| Job {
-            tensor: tensor.clone(),
-            placement: *placement,
-            norm: None,
-        };
-        stream::staging_floats(&self.placements.iter().map(job).collect::<Vec<_>>())
-            .map(|floats| 4 * floats)
+        // A stack's matrices are all alike.
+        let firsts = self.placements.iter().flat_map(|placed| placed_matrices(placed).take(1));
+        let jobs = firsts.map(|(tensor, placement)| Job { tensor, placement, norm: None });
+        stream::staging_floats(&jobs.collect::<Vec<_>>()).map(|floats| 4 * floats)
     }
 
     /// Zeroes what no tensor will fill, so that a checksum of whole buffers is repeatable. The

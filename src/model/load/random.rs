@@ -5,6 +5,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::scales;
+use super::stacks::placed_matrices;
 use crate::backend::nf4::BLOCK;
 use crate::backend::{DType, Device, Matrix};
 use crate::model::weights::Destination;
@@ -27,14 +28,16 @@ impl Model {
         let wide = DType::F32.encode(&floats);
         let compute = self.spec.compute.encode(&floats);
         let unit_weight = 1.0 - self.architecture.norm.weight_offset();
-        for (tensor, placement) in self.placements.clone() {
+        let mut quantized = Vec::new();
+        for (tensor, placement) in self.placements.iter().flat_map(placed_matrices) {
             let start = random.random_range(0..PERIOD);
             match placement {
                 Destination::Quantized(weight) => {
                     tile(device, weight.codes, &codes, start)?;
                     let maxima = vec![BOUND; (weight.rows * weight.cols).div_ceil(BLOCK)];
-                    self.update_quantized(scales::store(device, weight, &maxima)?);
+                    quantized.push(scales::store(device, weight, &maxima)?);
                 }
+                Destination::Stacked(_) => unreachable!("a stack comes as its matrices"),
                 Destination::Frozen(view) | Destination::Trained(view) => {
                     match (tensor.role, view.dtype) {
                         (Role::NormWeight, _) => {
@@ -49,6 +52,7 @@ impl Model {
                 }
             }
         }
+        self.set_offsets(device, &quantized)?;
         self.finish_loading(device)?;
         self.trainable.initialize(device, seed)
     }

@@ -11,8 +11,9 @@ use super::{BaseWeights, bitsandbytes, scales};
 use crate::backend::nf4::{BLOCK, Nf4Weight};
 use crate::backend::op::Norm;
 use crate::backend::{DType, Device, Matrix, Op, Purpose};
-use crate::model::BaseTensor;
+use crate::model::arena::DeviceArena;
 use crate::model::weights::Destination;
+use crate::model::{BaseTensor, Role};
 
 /// Small enough to be in the cache still when it is quantised.
 const CHUNK_ELEMENTS: usize = 1 << 19;
@@ -158,14 +159,27 @@ impl Writer<'_> {
     fn fill(&mut self, base: &BaseWeights, job: &Job) -> Result<Option<Nf4Weight>> {
         if base.is_quantized(&job.tensor) {
             let name = job.tensor.name();
-            let Destination::Quantized(weight) = job.placement else {
-                bail!("{name} is stored in 4 bits")
-            };
             let mut sum = checksum();
-            let weight =
-                bitsandbytes::load(self.device, &base.checkpoint, &name, weight, &mut sum)?;
+            let mut load = |device: &mut Device, weight| {
+                bitsandbytes::load(device, &base.checkpoint, &name, weight, &mut sum)
+            };
+            let loaded = match job.placement {
+                Destination::Quantized(weight) => Some(load(self.device, weight)?),
+                // Before transformers 5 a router was a linear layer, and was quantised like any.
+                Destination::Frozen(y) | Destination::Trained(y)
+                    if job.tensor.role == Role::Router =>
+                {
+                    let double = base.checkpoint.find(&format!("{name}.nested_absmax")).is_some();
+                    let place = |arena: &mut DeviceArena| arena.quantized(y.rows, y.cols, double);
+                    let (empty, _) = DeviceArena::carve(self.device, Purpose::Staging, place)?;
+                    let weight = load(self.device, empty)?;
+                    self.device.run(Op::Dequantize { weight, y })?;
+                    self.device.free(empty.codes).map(|()| None)?
+                }
+                _ => bail!("{name} is stored in 4 bits"),
+            };
             self.sums.insert(name, sum.finalize());
-            return Ok(Some(weight));
+            return Ok(loaded);
         }
         let mut row = 0;
         while row < job.tensor.rows {
@@ -193,6 +207,7 @@ impl Writer<'_> {
                 let maxima = self.maxima.slice_cols(start / BLOCK..end.div_ceil(BLOCK));
                 Op::Quantize { x: x.reshape(1, rows * cols), codes, maxima }
             }
+            Destination::Stacked(_) => bail!("a stack is loaded one matrix at a time"),
             Destination::Frozen(whole) | Destination::Trained(whole) => {
                 let y = whole.slice_rows(row..row + rows);
                 match job.norm {

@@ -6,9 +6,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::table_factors;
+use super::{experts, table_factors};
 use crate::args::{self, Setting};
-use crate::model::{Architecture, Lora, TrainedTokens, is_off, picks, short_name};
+use crate::model::{Architecture, Lora, Role, TrainedTokens, is_off, picks, short_name};
 
 /// The model that an adapter belongs to.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -73,7 +73,11 @@ impl AdapterConfig {
                         || ["gaussian", "eva", "orthogonal"].iter().any(|&ok| value == ok)
                 }
                 "ensure_weight_tying" => self.modules_to_save.as_ref().is_none_or(Vec::is_empty),
-                "target_modules" => true,
+                "target_modules" | "target_parameters" => true,
+                // Only those of experts, which are checked against the model.
+                "rank_pattern" | "alpha_pattern" => {
+                    self.rest.get("target_parameters").is_some_and(|it| !is_off(it))
+                }
                 key => WITHOUT_EFFECT.contains(&key) || NARROWING.contains(&key),
             };
             ensure!(implemented, "\"{key}\": {value} is not implemented");
@@ -92,7 +96,14 @@ impl AdapterConfig {
             dora: self.use_dora.unwrap_or(false),
             modules_to_save: Vec::new(),
             tokens: TrainedTokens::default(),
+            stack_sizes: BTreeMap::new(),
         }
+    }
+
+    /// `rank_pattern` and `alpha_pattern`.
+    pub fn patterns(&self) -> [Map<String, Value>; 2] {
+        let pattern = |key: &str| self.rest.get(key)?.as_object().cloned();
+        ["rank_pattern", "alpha_pattern"].map(|key| pattern(key).unwrap_or_default())
     }
 
     pub fn tokens(&self, architecture: &Architecture) -> Result<TrainedTokens> {
@@ -153,7 +164,11 @@ pub(super) fn to_json(lora: &Lora, architecture: &Architecture, origin: &Origin)
     }
     let modules = &architecture.modules;
     let TrainedTokens { embedding, head } = &lora.tokens;
-    let mut targets = lora.target_names(architecture);
+    let mut targets = match architecture.routed().next() {
+        Some(_) => experts::spelled_out(lora, architecture, |role| role == Role::Linear),
+        None => lora.target_names(architecture),
+    };
+    experts::add_to_config(&mut config, lora, architecture);
     for (module, ids) in [(modules.embedding, embedding), (modules.head, head)] {
         match ids.is_empty() {
             true => {}
@@ -183,6 +198,7 @@ pub fn choose(
         dora: wanted.dora.value,
         modules_to_save: wanted.modules_to_save.clone(),
         tokens: TrainedTokens::default(),
+        stack_sizes: BTreeMap::new(),
     };
     let Some(mut lora) = continued else { return (asked, Vec::new()) };
     let tensors = architecture.tensors();

@@ -12,8 +12,8 @@ use crate::backend::{DType, Device};
 use crate::model::checkpoint::{StoredTensor, TensorFiles};
 use crate::model::hub::{ADAPTER_CONFIG, ADAPTER_FILES};
 use crate::model::{
-    Architecture, BaseTensor, Lora, Model, Part, Role, Spec, Storage, Trained, TrainedTensor,
-    picks, read_json, short_name,
+    Architecture, BaseTensor, Lora, MIXTRAL_BLOCK, Model, Part, Role, Spec, Storage, Trained,
+    TrainedTensor, picks, read_json, short_name,
 };
 use crate::store::checksum;
 use crate::text::Template;
@@ -47,7 +47,8 @@ fn current_name(stored: &str) -> Option<String> {
     let wrappers = ["default", "modules_to_save"];
     let parts: Vec<_> = stored.split('.').filter(|part| !wrappers.contains(part)).collect();
     let name = parts.join(".").replace("lora_magnitude_vector.weight", "lora_magnitude_vector");
-    let name = name.replace("token_adapter.base_layer.", "");
+    let name =
+        name.replace("token_adapter.base_layer.", "").replace(MIXTRAL_BLOCK[0], MIXTRAL_BLOCK[1]);
     (!parts.contains(&"original_module")).then_some(name)
 }
 
@@ -113,7 +114,11 @@ impl SavedAdapter {
 
     /// One of the adapter's tensors for a base tensor, such as its `lora_A`.
     pub fn find(&self, part: Part, base: &BaseTensor) -> Option<StoredTensor<'_>> {
-        self.checkpoint.find(self.names.get(&part.peft_name(base))?)
+        self.named(&part.peft_name(base))
+    }
+
+    pub(super) fn named(&self, name: &str) -> Option<StoredTensor<'_>> {
+        self.checkpoint.find(self.names.get(name)?)
     }
 
     /// The number of rows in its saved embedding or head.
@@ -155,7 +160,7 @@ impl SavedAdapter {
     fn factored_rows(&self, table: &BaseTensor) -> Result<Option<Vec<TokenRow>>> {
         let lora = self.config.lora();
         let find = |(name, shape): (String, Vec<usize>)| {
-            let stored = self.names.get(&name).and_then(|name| self.checkpoint.find(name));
+            let stored = self.named(&name);
             stored.filter(|stored| stored.shape() == shape && !lora.dora)
         };
         match table_factors::contents(table, lora.rank).map(find) {
@@ -189,9 +194,12 @@ impl SavedAdapter {
         let having = |part| tensors.iter().filter(move |tensor| self.find(part, tensor).is_some());
         // PEFT lets a list name modules that only other models have.
         let here = |name: &String| tensors.iter().any(|tensor| picks(name, &tensor.module));
-        let targets = match config.target_list()? {
+        let stacks = tensors.iter().filter(|tensor| self.stack_factors(tensor).is_some());
+        // What a list means for experts depends on the release of transformers.
+        let targets = match config.target_list()?.filter(|_| architecture.routed().next().is_none())
+        {
             Some(names) => names.into_iter().filter(here).collect(),
-            None => having(Part::LoraA).map(|tensor| tensor.module.clone()).collect(),
+            None => having(Part::LoraA).chain(stacks).map(|tensor| tensor.module.clone()).collect(),
         };
         let mut lora = Lora {
             targets: Targets::Named(targets),
@@ -214,6 +222,7 @@ impl SavedAdapter {
                 names.retain(|name| !picks(name, &table.module));
             }
         }
+        lora.stack_sizes = self.stack_sizes(&lora, &tensors, config.patterns())?;
         // PEFT saves a resized embedding without listing it, and once matched names more loosely.
         for tensor in having(Part::Base) {
             if !lora.saves(tensor) {
@@ -235,8 +244,19 @@ impl SavedAdapter {
             gradients: false,
         };
         let spec = spec.resolve(&mut grown)?;
-        let tensors = TrainedTensor::list(&grown, &spec);
+        let (of_stacks, tensors): (Vec<_>, Vec<_>) = (TrainedTensor::list(&grown, &spec)
+            .into_iter())
+        .partition(|tensor| tensor.base.stack().is_some());
         let mut expected: HashSet<_> = tensors.iter().map(|tensor| tensor.name.clone()).collect();
+        for TrainedTensor { base, shape, .. } in
+            of_stacks.iter().filter(|it| it.part == Part::LoraB)
+        {
+            let Some((factors, stack)) = self.stack_factors(base).zip(base.stack()) else {
+                continue;
+            };
+            factors.check(stack, shape[1])?;
+            expected.extend(factors.tensors().iter().filter_map(|it| current_name(it.name())));
+        }
         // PEFT stores both a resized table and its trained tokens.
         for table in grown.tensors().iter().filter(|table| !lora.tokens.of(table).is_empty()) {
             self.token_rows(architecture, table)?;
@@ -269,6 +289,16 @@ impl SavedAdapter {
     pub fn load(&self, device: &mut Device, model: &Model) -> Result<()> {
         let mut unused = self.names.len();
         for tensor in model.trainable.tensors.iter().filter(|tensor| tensor.part != Part::Tokens) {
+            if let Some((factors, stack)) =
+                self.stack_factors(&tensor.base).zip(tensor.base.stack())
+            {
+                device.upload(
+                    tensor.view(model.trainable.values),
+                    &factors.read(stack, tensor.part)?,
+                )?;
+                unused -= factors.tensors().len() / 2;
+                continue;
+            }
             let Some(stored) = self.find(tensor.part, &tensor.base) else {
                 ensure!(tensor.part == Part::Base, "the adapter lacks {}", tensor.name);
                 continue;

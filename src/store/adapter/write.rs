@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::{Origin, STORAGE_NOTE, SavedAdapter, config, table_factors};
+use super::{Origin, STORAGE_NOTE, SavedAdapter, config, experts, table_factors};
 use crate::backend::{DType, Device};
 use crate::model::hub::{ADAPTER_CONFIG, ADAPTER_FILES};
 use crate::model::{Lora, Model, Part, TrainedTensor};
@@ -18,7 +18,7 @@ fn as_factors(model: &Model, lora: &Lora, tensor: &TrainedTensor) -> bool {
 fn contents(model: &Model, lora: &Lora) -> Vec<(String, Vec<usize>)> {
     let stored = |tensor: &TrainedTensor| match as_factors(model, lora, tensor) {
         true => table_factors::contents(&tensor.base, lora.rank).to_vec(),
-        false => vec![(tensor.name.clone(), tensor.shape.clone())],
+        false => vec![(tensor.name.clone(), experts::peft_shape(tensor))],
     };
     model.trainable.tensors.iter().flat_map(stored).collect()
 }
@@ -41,6 +41,9 @@ pub fn write(folder: &Path, device: &mut Device, model: &Model, origin: &Origin)
     for tensor in tensors {
         match as_factors(model, lora, tensor) {
             true => table_factors::write(&mut writer, device, model, lora, tensor)?,
+            false if let (Some(stack), Part::LoraB) = (tensor.base.stack(), tensor.part) => {
+                experts::write_b(&mut writer, device, &tensor.name, stack, tensor.view(values))?;
+            }
             false => writer.write_from(device, &tensor.name, tensor, values)?,
         }
     }

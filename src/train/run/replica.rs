@@ -100,7 +100,7 @@ impl<'a> Replica<'a> {
         self.group.enter(RankPhase::Training(self.state.step + 1));
         let is_scaled = self.engine.model.spec.compute == DType::F16;
         let loss_scale = if is_scaled { self.state.scaler.scale } else { 1.0 };
-        self.engine.forward_backward(&mut self.device, batch, loss_scale)
+        self.engine.forward_backward(&mut self.device, self.group, batch, loss_scale)
     }
 
     pub fn reduce(&mut self, pending: PendingPass, hashes: bool) -> Result<StepGradients> {

@@ -3,6 +3,7 @@
 mod adapters;
 mod checkpoints;
 mod delta;
+mod experts;
 mod families;
 mod generation;
 mod hub;

@@ -36,10 +36,13 @@ pub const CASES: &[&str] = &[
     "llama3",
     "ministral",
     "mistral",
+    "mixtral",
     "phi3",
     "qwen1",
     "qwen2",
+    "qwen2-moe",
     "qwen3",
+    "qwen3-moe",
     "qwen3-yarn",
     "smollm3",
 ];
@@ -72,6 +75,7 @@ pub fn lora(modules_to_save: &[&str]) -> Lora {
         dora: false,
         modules_to_save: modules_to_save.iter().map(|&name| name.into()).collect(),
         tokens: Default::default(),
+        stack_sizes: Default::default(),
     }
 }
 

@@ -9,6 +9,7 @@ mod checksum;
 mod copy;
 mod delta;
 mod dora;
+mod experts;
 mod linear;
 mod loss;
 mod norm;
@@ -32,6 +33,7 @@ pub fn all() -> Vec<Case> {
         norm::cases(),
         linear::cases(),
         dora::cases(),
+        experts::cases(),
         rotary::cases(),
         attention::cases(),
         delta::cases(),

@@ -5,11 +5,13 @@ mod activation;
 mod attention;
 mod delta;
 mod elementwise;
+mod grouped;
 mod linear;
 mod loss;
 mod nf4;
 mod norm;
 mod optimizer;
+mod route;
 mod scale;
 
 use anyhow::Result;
@@ -63,6 +65,15 @@ impl Cuda {
             Op::Scale(op) => self.scale(op),
             Op::ScaleBackward { gains, x, dy } => self.scale_backward(gains, x, dy),
             Op::RowLengths(op) => self.row_lengths(op),
+            Op::Route(route) => self.route(route),
+            Op::RouteBackward(op) => self.route_backward(op),
+            Op::ExpertLoad(op) => self.expert_load(op),
+            Op::GroupedLinear { linear, y } => self.grouped(linear, y),
+            Op::GroupedLinearBackward { linear, dy, dx } => self.grouped_backward(linear, dy, dx),
+            Op::ScaleRows { factors, x, y } => self.scale_rows(factors, [x, y], None),
+            Op::ScaleRowsBackward { factors, x, dy, dx, d_values } => {
+                self.scale_rows(factors, [dy, dx], Some((x, d_values)))
+            }
             Op::Rotary(op) => self.rotary(op),
             Op::Attention { attention, cached } => self.attention(attention, cached),
             Op::AttentionBackward { attention, d_out, d_qkv } => {
@@ -99,6 +110,7 @@ pub fn scratch_bytes(extents: &Extents) -> usize {
         // No norm has more runs than that of the query heads.
         Bump::measure(|bump| norm::temporaries(bump, tokens * most_heads)),
         extents.delta_rule.map_or(0, |layout| delta::scratch_bytes(layout, tokens, dtype)),
+        grouped::scratch_bytes(extents),
         optimizer::LEAST_SCRATCH_BYTES,
     ];
     linears.chain(others).fold(0, usize::max)

@@ -10,7 +10,7 @@ use crate::backend::nf4::{LEVELS, Nf4Weight, Scales, upper_bounds};
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-struct RawQuantized {
+pub struct RawQuantized {
     codes: u64,
     scales: u64,
     scale_codes: u64,
@@ -61,7 +61,7 @@ impl Cuda {
         Ok(())
     }
 
-    fn quantized(&self, weight: Nf4Weight) -> Result<RawQuantized> {
+    pub(super) fn quantized(&self, weight: Nf4Weight) -> Result<RawQuantized> {
         let address = |matrix| self.view(matrix).map(|view| view.address);
         let codes = address(weight.codes)?;
         Ok(match weight.scales {

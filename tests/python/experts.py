@@ -1,0 +1,48 @@
+"""Prints PEFT's loss and gradient norm for each of a list of adapters on models with experts.
+
+The sequences are one padded batch, since the auxiliary loss depends on all of them together. An
+entry with settings under "lora" has PEFT make and save the adapter first.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM
+
+
+def load(entry: dict[str, Any]) -> Any:
+    base = AutoModelForCausalLM.from_pretrained(
+        entry["model"], dtype=torch.float32, experts_implementation="eager"
+    )
+    if not entry["lora"]:
+        return PeftModel.from_pretrained(base, entry["adapter"], is_trainable=True).eval()
+    torch.manual_seed(0)
+    config = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **entry["lora"])
+    model = get_peft_model(base, config)
+    model.save_pretrained(entry["adapter"])
+    return model
+
+
+def step(entry: dict[str, Any]) -> list[float]:
+    sequences = json.loads(Path(entry["batch"]).read_text())["sequences"]
+
+    def padded(key: str, padding: int) -> Any:
+        rows = [torch.tensor(sequence[key]) for sequence in sequences]
+        return pad_sequence(rows, batch_first=True, padding_value=padding)
+
+    model, ids = load(entry), padded("input_ids", -1)
+    labels = padded("labels", -100)
+    loss = model(input_ids=ids.clamp(min=0), attention_mask=ids >= 0, labels=labels).loss
+    loss.backward()
+    gradients = [one.grad.flatten() for one in model.parameters() if one.grad is not None]
+    return [loss.item(), torch.cat(gradients).double().norm().item()]
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    print(json.dumps([step(entry) for entry in json.loads(Path(sys.argv[1]).read_text())]))
