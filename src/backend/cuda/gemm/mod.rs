@@ -136,9 +136,9 @@ impl Cuda {
             let equals = self.equals_of_the_first(&suggested, product, workspace)?;
             faster = self.faster_than_the_first(&equals, product, workspace)?;
         }
-        let id = faster.as_ref().or(suggested.first()).and_then(|it| self.cublas.id(it));
+        let id = || faster.as_ref().or(suggested.first()).and_then(|it| self.cublas.id(it));
         let sizes = [at_end.d.rows, at_end.depth(), at_end.d.cols];
-        tracing::debug!(?sizes, id, by_timing = faster.is_some(), "cuBLASLt algorithm");
+        tracing::debug!(?sizes, id = id(), by_timing = faster.is_some(), "cuBLASLt algorithm");
         let bucket = Bucket { suggested, faster };
         self.choices.buckets.insert(shape, bucket.clone());
         Ok(bucket)
