@@ -60,6 +60,9 @@ class Job:
     tokens: int = 0
     # The large model's file format; without one, four layers of it are made in memory.
     checkpoint: str = ""
+    # Another large model's config, with the number of its layers to keep. Its vocabulary is cut in
+    # proportion, so that the head has the share of the work that it has in the whole model.
+    model: tuple[str, int] | None = None
     pairs: bool = False
 
 
@@ -68,6 +71,15 @@ WHOLE = replace(
     LARGE,
     tokens=512,
     variants=[Variant(["--gradient_checkpointing", "true", "--max_memory", "6GB"])],
+)
+EXPERTS = Job(
+    "2 layers of Qwen3-30B-A3B, 4 sequences of 1024 tokens, adapters on attention",
+    steps=2,
+    flags=[*LARGE.flags, "--target_modules", "q_proj,k_proj,v_proj,o_proj"],
+    setups=["packed", "single"],
+    variants=[Variant(["--micro_batch_tokens", 4096])],
+    tokens=1024,
+    model=("qwen3-30b-a3b.json", 2),
 )
 JOBS = {
     "rank16": Job("QLoRA, rank 16, batch 4"),
@@ -97,6 +109,19 @@ JOBS = {
     ),
     "wide": replace(LARGE, about="4 layers of the large model, 1024 tokens", tokens=1024, steps=4),
     "long": replace(LARGE, about="4 layers of the large model, 8192 tokens", tokens=8192),
+    "experts": EXPERTS,
+    "adapted-experts": replace(
+        EXPERTS,
+        about="the same with adapters on the experts too",
+        flags=[*LARGE.flags, "--target_modules", "q_proj,v_proj,gate_proj,up_proj,down_proj"],
+    ),
+    "delta": replace(
+        LARGE,
+        about="4 layers of Qwen3.5-0.8B, 2048 tokens",
+        steps=4,
+        tokens=2048,
+        model=("qwen3.5-0.8b.json", 4),
+    ),
     "load": replace(WHOLE, about="the large model from safetensors", checkpoint="safetensors"),
     "load-bin": replace(WHOLE, about="the large model from .bin", checkpoint="bin"),
 }
@@ -165,8 +190,11 @@ def inputs(job: Job, options: argparse.Namespace, scratch: Path) -> Words:
     records: list[Any]
     if job.tokens and not job.checkpoint:
         config = scratch / "config.json"
-        shape = json.loads(options.large.read_text()) | {"num_hidden_layers": 4}
-        config.write_text(json.dumps(shape))
+        file, layers = (BENCHES / job.model[0], job.model[1]) if job.model else (options.large, 4)
+        shape = json.loads(file.read_text())
+        if job.model:
+            shape["vocab_size"] = shape["vocab_size"] * layers // shape["num_hidden_layers"]
+        config.write_text(json.dumps(shape | {"num_hidden_layers": layers}))
         return ["--model-config", config, "--max_seq_length", job.tokens]
     if job.checkpoint:
         model = str(scratch / "model")
@@ -266,7 +294,7 @@ def compare(job: Job, options: argparse.Namespace, scratch: Path) -> None:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__,
-        epilog="jobs:\n" + "\n".join(f"  {name:9} {job.about}" for name, job in JOBS.items()),
+        epilog="jobs:\n" + "\n".join(f"  {name:15} {job.about}" for name, job in JOBS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument

@@ -74,7 +74,9 @@ def random_model(flags: argparse.Namespace, dtype: Any) -> Any:
         owner, _, field = name.rpartition(".")
         module = model.get_submodule(owner)
         values = torch.empty_like(empty, device=flags.device).uniform_(-0.03, 0.03)
-        if model.is_loaded_in_4bit and ".layers." in name and empty.dim() == 2:
+        # bitsandbytes leaves routers and stacked experts in 16 bits.
+        is_projection = isinstance(module, torch.nn.Linear) and field == "weight"
+        if model.is_loaded_in_4bit and ".layers." in name and is_projection:
             linear = bnb.nn.LinearNF4(*values.shape[::-1], False, dtype, device="meta")
             linear.weight = bnb.nn.Params4bit(values, quant_type="nf4", module=linear)
             linear.weight, linear.bias = linear.weight.to(flags.device), module.bias
@@ -93,7 +95,7 @@ def with_adapters(model: Any, flags: argparse.Namespace) -> Any:
         r=flags.lora_rank,
         lora_alpha=16,
         lora_dropout=flags.lora_dropout,
-        target_modules="all-linear",
+        target_modules=flags.target_modules.split(",") if flags.target_modules else "all-linear",
     )
     return peft.get_peft_model(model, config, autocast_adapter_dtype=flags.setup == "padded")
 
@@ -196,6 +198,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--task_type", choices=["sft", "dpo"], default="sft")
     parser.add_argument("--train_mode", choices=["qlora", "lora", "full"], default="qlora")
     parser.add_argument("--lora_rank", type=int, default=16)
+    parser.add_argument("--target_modules", help="names with commas between; else all linears")
     parser.add_argument("--lora_dropout", type=float, default=0.0)
     parser.add_argument("--gradient_checkpointing", choices=["false", "always"], default="false")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
