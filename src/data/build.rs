@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use super::cache::WRITING;
 use super::encode::{Fitted, RecordEncoder, Tokenised};
 use super::file::DataFile;
-use super::progress::{OnProgress, Progress, ProgressMeter, Stage};
+use super::progress::{CHECKING, OnProgress, meter};
 use super::read::{self, Raw};
 use super::records::Counts;
 use super::shape::Recogniser;
@@ -67,9 +67,9 @@ impl<'a> Preparation<'a> {
         let Self { sources, encoding, task, max_per_source, max_total, .. } = self;
         let RecordEncoder { template, vocab_size, limits, train_on_prompt, mask_history } =
             self.encoder;
-        let meter = ProgressMeter::new(Stage::Checking, total_bytes(stamps), progress);
+        let advance = meter(CHECKING, total_bytes(stamps), progress);
         let contents = self.files().zip(stamps).map(|(file, &(bytes, _))| {
-            let hash = content_hash(&open(file)?, bytes, &|bytes| meter.advance(bytes));
+            let hash = content_hash(&open(file)?, bytes, &advance);
             Ok((file.format, hash.with_context(|| format!("reading {}", file.path.display()))?))
         });
         let layouts = sources.iter().map(|source| (&source.layout, source.files.len()));
@@ -97,7 +97,7 @@ impl<'a> Preparation<'a> {
             let reader = scope.spawn(move || self.read(&sender));
             for (batch, done) in batches {
                 self.tokenise(batch, writer, &mut counts)?;
-                progress(Progress { stage: Stage::Tokenising, done, total });
+                progress("tokenising", done, total);
             }
             reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })?;

@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 
-use super::progress::{OnProgress, Progress, ProgressMeter, Stage};
+use super::progress::{CHECKING, OnProgress, meter};
 use super::records::Counts;
 use super::store::{Store, StoreWriter};
 
@@ -20,6 +20,7 @@ const MAX_BYTES: u64 = 20 << 30;
 const MAX_ENTRIES: usize = 100;
 const MAX_IDLE: Duration = Duration::from_secs(30 * 24 * 3600);
 const POLL: Duration = Duration::from_millis(100);
+const WAITING: &str = "waiting for another process to prepare the data";
 pub const WRITING: &str = "writing the token cache; free some space or point `cache_dir` elsewhere";
 
 /// The folder for data that can be rebuilt, unless `cache_dir` names another.
@@ -63,10 +64,10 @@ impl TokenCache {
             return Ok((store, true));
         }
         self.tidy(folder);
-        let shared = |now: Progress| {
+        let shared = |stage, done: u64, total| {
             // Progress is only informative, so a failure to write it is ignored.
-            let _ = lock.write_all_at(bytemuck::bytes_of(&[now.done, now.total]), 0);
-            progress(now);
+            let _ = lock.write_all_at(bytemuck::bytes_of(&[done, total]), 0);
+            progress(stage, done, total);
         };
         let own = fill(Some(folder), &shared, build)?;
         // Without the entry, the next run merely builds it again.
@@ -115,10 +116,10 @@ fn key_and_ending(path: &Path) -> Option<(blake3::Hash, &str)> {
 
 fn reuse(path: &Path, progress: OnProgress) -> Option<Store> {
     let file = File::open(path).ok()?;
-    let meter = ProgressMeter::new(Stage::Checking, file.metadata().ok()?.len(), progress);
+    let advance = meter(CHECKING, file.metadata().ok()?.len(), progress);
     let own = unnamed(path.parent()).ok()?;
     copy(&file, &own).ok()?;
-    let store = Store::verified(&own, &|bytes| meter.advance(bytes)).ok()?;
+    let store = Store::verified(&own, &advance).ok()?;
     // Updates the time of last use, if the folder is writable.
     let _ = file.set_modified(SystemTime::now());
     Some(store)
@@ -139,7 +140,7 @@ fn lock(folder: &Path, store: &Path, progress: OnProgress) -> io::Result<File> {
         }
         let mut theirs = [0u64; 2];
         lock.read_at(bytemuck::bytes_of_mut(&mut theirs), 0)?;
-        progress(Progress { stage: Stage::Waiting, done: theirs[0], total: theirs[1] });
+        progress(WAITING, theirs[0], theirs[1]);
         std::thread::sleep(POLL);
     }
 }
@@ -193,7 +194,8 @@ mod tests {
             Ok(Counts::default())
         };
         let mut cache = TokenCache::new(Some(cache_dir));
-        let (store, reused) = cache.get(blake3::hash(name.as_bytes()), &|_| {}, build).unwrap();
+        let (store, reused) =
+            cache.get(blake3::hash(name.as_bytes()), &|_, _, _| {}, build).unwrap();
         assert_eq!(store.example(&store.entries()[0]).sequences().next().unwrap().ids, [5, 6, 7]);
         reused
     }
@@ -228,7 +230,8 @@ mod tests {
             writer.push(&Stored::document(&[5, 6, 7]), 0, 1)?;
             Ok(Counts::default())
         };
-        let open = || TokenCache::new(Some(folder.path())).get(blake3::hash(b"a"), &|_| {}, build);
+        let open =
+            || TokenCache::new(Some(folder.path())).get(blake3::hash(b"a"), &|_, _, _| {}, build);
         let [(built, false), (reused, true)] = [open().unwrap(), open().unwrap()] else { panic!() };
         let path = entry(folder.path(), "a", "tokens");
         let file = File::options().write(true).open(path).unwrap();
@@ -254,20 +257,19 @@ mod tests {
         let key = blake3::hash(b"a");
         let (seen, watched) = mpsc::channel();
         let wait = || {
-            let report = |now: Progress| seen.send(now).unwrap();
+            let report = |stage, done, total| seen.send((stage, done, total)).unwrap();
             let build = |_: &mut StoreWriter, _: OnProgress| anyhow::bail!("built twice");
             TokenCache::new(Some(folder.path())).get(key, &report, build).unwrap().1
         };
         std::thread::scope(|scope| {
             let mut waiter = None;
             let build = |_: &mut StoreWriter, progress: OnProgress| {
-                progress(Progress { stage: Stage::Tokenising, done: 3, total: 9 });
+                progress("tokenising", 3, 9);
                 waiter = Some(scope.spawn(wait));
-                let expected = Progress { stage: Stage::Waiting, done: 3, total: 9 };
-                assert_eq!(watched.recv().unwrap(), expected);
+                assert_eq!(watched.recv().unwrap(), (WAITING, 3, 9));
                 Ok(Counts::default())
             };
-            TokenCache::new(Some(folder.path())).get(key, &|_| {}, build).unwrap();
+            TokenCache::new(Some(folder.path())).get(key, &|_, _, _| {}, build).unwrap();
             assert!(waiter.unwrap().join().unwrap());
         });
     }

@@ -40,7 +40,7 @@ use fit::{Limits, MIN_SEQ_LENGTH};
 pub use inspect::Question;
 pub use order::epoch_order;
 pub use overlap::Overlap;
-pub use progress::{OnProgress, Progress, Stage};
+pub use progress::OnProgress;
 use records::Counts;
 pub use records::{Note, Records, SkipReason, Skipped};
 pub use tally::{Bin, Histogram, Lengths, Tally};

@@ -3,13 +3,11 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use serde::Serialize;
-
 use super::dataset::Dataset;
 
 const MAX_NAMED: usize = 20;
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Overlap {
     /// The held-out records whose tokens and labels are also those of a training record.
     pub records: usize,

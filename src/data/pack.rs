@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 
 use super::cache::WRITING;
 use super::dataset::Dataset;
-use super::progress::{OnProgress, ProgressMeter, Stage};
+use super::progress::{OnProgress, meter};
 use super::store::{IndexEntry, StoreWriter, Stored};
 
 /// Writes every token of `records` once. Pre-tokenised records stay as they are.
@@ -15,7 +15,7 @@ pub fn pack(
     progress: OnProgress,
 ) -> Result<()> {
     let bytes = |tokens: u64| tokens * size_of::<u32>() as u64;
-    let meter = ProgressMeter::new(Stage::Packing, bytes(records.total_tokens()), progress);
+    let advance = meter("joining documents", bytes(records.total_tokens()), progress);
     let documents = records.entries().filter(|entry| entry.is_document());
     let mut unwritten: usize = documents.map(IndexEntry::tokens).sum();
     let mut block = Vec::new();
@@ -35,7 +35,7 @@ pub fn pack(
             if block.len() == next_block_size(unwritten, block_size) {
                 let (file, line) = block_origin;
                 writer.push(&Stored::document(&block), file, line).context(WRITING)?;
-                meter.advance(bytes(block.len() as u64));
+                advance(bytes(block.len() as u64));
                 unwritten -= block.len();
                 block.clear();
             }

@@ -106,7 +106,7 @@ impl Counts {
 }
 
 /// `read = used + held_out + skipped`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Records {
     pub read: u64,
     pub used: u64,
@@ -122,14 +122,14 @@ pub struct Records {
     pub cached: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Skipped {
     pub origin: String,
     pub reason: SkipReason,
 }
 
 /// A note on something that happened to several records and may surprise the user.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Note {
     pub phrase: String,
     pub records: u64,

@@ -2,13 +2,11 @@
 
 use std::fmt;
 
-use serde::Serialize;
-
 use super::dataset::Dataset;
 use super::overlap::Overlap;
 use super::records::Records;
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Lengths {
     pub examples: usize,
     pub tokens: u64,
@@ -38,12 +36,12 @@ impl fmt::Display for Lengths {
 }
 
 /// Examples by their length in tokens; a pair counts by its longer sequence.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Histogram {
     pub bins: Vec<Bin>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Bin {
     pub shortest: usize,
     pub longest: usize,
@@ -82,7 +80,7 @@ impl fmt::Display for Histogram {
 }
 
 /// Prints without the histograms, and with no line end after the last line.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tally {
     /// `None` when there are no such files.
     pub train_records: Option<Records>,

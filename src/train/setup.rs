@@ -93,9 +93,10 @@ impl Setup {
         }
 
         let progress = group.progress();
-        let data = data::prepare(&plan, template.as_ref(), grown.vocabulary, &|at| {
-            progress.show(at.stage.label(), at.done, at.total)
-        })?;
+        let data =
+            data::prepare(&plan, template.as_ref(), grown.vocabulary, &|stage, done, total| {
+                progress.show(stage, done, total)
+            })?;
         drop(progress);
         reporter.say_tally(&data.tally);
 
@@ -234,7 +235,7 @@ fn needs_template(plan: &Plan, vocabulary: usize) -> bool {
         earlier.is_some_and(|(run, _)| Identity(plan.identity()).difference(&run).is_none());
     (!has_begun || plan.saving.overwrite)
         && plan.task.examples != ExampleKind::Document
-        && data::prepare(plan, None, vocabulary, &|_| {}).is_err()
+        && data::prepare(plan, None, vocabulary, &|_, _, _| {}).is_err()
 }
 
 /// The training, evaluation and test data, where the run uses them.

@@ -59,7 +59,7 @@ impl Folder {
     fn prepare(&self, flags: &str) -> Result<Prepared> {
         let plan = self.plan(flags);
         let template = Template::for_run(&plan.data, None, TOKENIZER.clone())?;
-        trainer::data::prepare(&plan, Some(&template), VOCAB_SIZE, &|_| {})
+        trainer::data::prepare(&plan, Some(&template), VOCAB_SIZE, &|_, _, _| {})
     }
 }
 

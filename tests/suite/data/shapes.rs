@@ -150,7 +150,7 @@ fn pre_tokenised_records_need_no_tokenizer() {
         json!({"input_ids": [7, 8, 0], "labels": [-100, 9, 0], "attention_mask": [1, 1, 0]});
     let plain = json!({"input_ids": [5, 6, 7, 8], "labels": [5, -100, 7.0, -100]});
     let plan = folder.plan("--train_file @/data.jsonl");
-    let prepare = || trainer::data::prepare(&plan, None, 10, &|_| {});
+    let prepare = || trainer::data::prepare(&plan, None, 10, &|_, _, _| {});
     folder.write("data.jsonl", json_lines(&[plain, padded]));
     let train = prepare().unwrap().train.unwrap();
     let expected = [(vec![5, 6, 7, 8], vec![5, -100, 7, -100]), (vec![7, 8], vec![-100, 9])];
@@ -229,7 +229,7 @@ fn a_tokenizer_larger_than_the_model_is_refused() {
     let folder = Folder::new();
     folder.write("data.jsonl", json_lines(&numbered(1)));
     let plan = folder.plan("--train_file @/data.jsonl");
-    let result = trainer::data::prepare(&plan, Some(&TEMPLATE), 50, &|_| {});
+    let result = trainer::data::prepare(&plan, Some(&TEMPLATE), 50, &|_, _, _| {});
     assert_refused(result, &["line 1", "outside the model's vocabulary of 50"]);
 }
 

@@ -177,7 +177,7 @@ fn parquet_files() {
     fuzz(corpus.into(), |file| {
         write(&scratch, "a.parquet", file);
         // The rows are no conversations, which is found once they have been read.
-        let error = trainer::data::prepare(&plan, None, 320, &|_| {}).err();
+        let error = trainer::data::prepare(&plan, None, 320, &|_, _, _| {}).err();
         error.is_none_or(|error| !format!("{error:#}").contains("not a Parquet file"))
     });
 }
