@@ -6,9 +6,10 @@ use serde_json::{Map, Value, json};
 
 use super::compact_json;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ChatRole {
     System,
+    #[default]
     User,
     Assistant,
     /// The model calls tools. The content is JSON: `{"name": …, "arguments": …}` or a list of those.
@@ -24,7 +25,7 @@ impl ChatRole {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Message {
     pub role: ChatRole,
     pub content: String,
@@ -45,16 +46,7 @@ pub struct Message {
 
 impl Message {
     pub fn new(role: ChatRole, content: impl Into<String>) -> Self {
-        Self {
-            role,
-            content: content.into(),
-            input: None,
-            remark: None,
-            reasoning: None,
-            call_ids: Vec::new(),
-            is_json: false,
-            fields: Map::new(),
-        }
+        Self { role, content: content.into(), ..Self::default() }
     }
 
     /// The calls of a `ChatRole::FunctionCall`, if its content is JSON of that shape.

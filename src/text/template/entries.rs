@@ -16,6 +16,7 @@ const TOOLS_HEADING: &str = "You can call the tools below. To call one, answer w
                              that has its \"name\" and \"arguments\".";
 
 /// A message as the template gets it.
+#[derive(Default)]
 pub struct Entry<'a> {
     pub role: ChatRole,
     pub text: Cow<'a, str>,
@@ -36,18 +37,7 @@ pub struct Entry<'a> {
 
 impl<'a> Entry<'a> {
     fn new(role: ChatRole, text: Cow<'a, str>) -> Self {
-        Self {
-            role,
-            text,
-            appendix: String::new(),
-            input: None,
-            thought: None,
-            calls: Vec::new(),
-            answers: None,
-            value: None,
-            fields: None,
-            markable: true,
-        }
+        Self { role, text, markable: true, ..Self::default() }
     }
 
     /// Puts `appendix` after the text, and `gap` between the two.

@@ -210,6 +210,7 @@ impl Template {
     }
 
     fn learn_definitions(&mut self, sample: &Conversation) {
+        let is_own = self.answers.header.is_some();
         let mut shows = |definitions| {
             self.supports[1].definitions = definitions;
             self.rendered(sample).is_ok_and(|text| text.contains(TOOL))
@@ -217,17 +218,12 @@ impl Template {
         self.supports[1].definitions = match (shows(Definitions::Wrapped), shows(Definitions::Bare))
         {
             // The named templates write what their families' servers do.
-            (true, true) if self.answers.header.is_some() => Definitions::AsGiven,
+            (true, true) if is_own => Definitions::AsGiven,
             (true, _) => Definitions::Wrapped,
             (_, true) => Definitions::Bare,
-            _ if self.shows_on_system(sample) => Definitions::OnSystem,
+            _ if shows(Definitions::OnSystem) => Definitions::OnSystem,
             _ => Definitions::Listed,
         };
-    }
-
-    fn shows_on_system(&mut self, sample: &Conversation) -> bool {
-        self.supports[1].definitions = Definitions::OnSystem;
-        self.rendered(sample).is_ok_and(|text| text.contains(TOOL))
     }
 
     fn learn_calls(&mut self, sample: &impl Fn(&[ChatRole]) -> Conversation) {

@@ -99,15 +99,11 @@ extern "C" fn on_fault(signal: libc::c_int) {
     }
 }
 
-/// A clock of this thread's CPU time that other threads can read; wall time outside Linux.
+/// A clock of this thread's CPU time that other threads can read.
 fn own_clock() -> libc::clockid_t {
-    #[allow(unused_mut)]
     let mut clock = libc::CLOCK_MONOTONIC;
-    #[cfg(target_os = "linux")]
     // SAFETY: the thread is this one, and the pointer is to a live value.
-    unsafe {
-        libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock)
-    };
+    unsafe { libc::pthread_getcpuclockid(libc::pthread_self(), &mut clock) };
     clock
 }
 
