@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use bytesize::ByteSize;
-use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use clap::{ArgMatches, Command, value_parser};
 use serde_json::{Value, json};
 
-use super::flags::{plan_without_inputs, training_keys};
+use super::flags::{flag, plan_without_inputs, switch, training_keys};
 use super::{Outcome, Phase};
 use crate::args::Length;
 use crate::backend::{PeakRates, Timed, Workload, cpu};
@@ -22,23 +22,18 @@ use crate::train::setup::choose_spec;
 const STEPS: u64 = 3;
 
 pub fn command() -> Command {
-    let config = Arg::new("config").long("model-config").value_name("FILE").required(true);
+    let config = flag("model-config", "FILE", "The model's config.json").required(true);
     Command::new("bench")
         .about("Time real steps on random weights of a model's shape")
-        .arg(config.value_parser(value_parser!(PathBuf)).help("The model's config.json"))
-        .arg(
-            Arg::new("json")
-                .long("json")
-                .action(ArgAction::SetTrue)
-                .help("Print the figures as JSON"),
-        )
+        .arg(config.value_parser(value_parser!(PathBuf)))
+        .arg(switch("json", "Print the figures as JSON"))
         .arg(training_keys())
 }
 
 pub fn run(matches: &ArgMatches) -> Outcome {
     let began = Instant::now();
     let plan = plan_without_inputs(matches)?;
-    let config = matches.get_one::<PathBuf>("config").expect("the config is required");
+    let config = matches.get_one::<PathBuf>("model-config").expect("the config is required");
     let architecture = Architecture::read(config).preparing()?;
     let hardware = Hardware::find(plan.device).preparing()?;
     let device = hardware.open().preparing()?;

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use clap::{Arg, ArgMatches, Command, value_parser};
+use clap::{ArgMatches, Command, value_parser};
 
-use super::flags::{plan, training_keys};
+use super::flags::{flag, plan, training_keys};
 use super::{Outcome, Phase};
 use crate::args::{Data, Plan};
 use crate::data::{Dataset, cache_folder};
@@ -22,11 +22,10 @@ use crate::train::setup::Setup;
 const EXAMPLES_SHOWN: usize = 2;
 
 pub fn command() -> Command {
-    let dump =
-        Arg::new("dump").long("dump").value_name("FILE").value_parser(value_parser!(PathBuf));
+    let dump = flag("dump", "FILE", "Write the examples as pre-tokenised JSON Lines");
     Command::new("check")
         .about("Show the plan, the data and the memory forecast; loads no weights")
-        .arg(dump.help("Write the examples as pre-tokenised JSON Lines"))
+        .arg(dump.value_parser(value_parser!(PathBuf)))
         .arg(training_keys())
 }
 

@@ -1,6 +1,6 @@
 //! Declares and reads the commands' flags.
 
-use clap::{Arg, ArgMatches};
+use clap::{Arg, ArgAction, ArgMatches};
 
 use super::failure::{Outcome, Phase};
 use crate::args::Plan;
@@ -9,6 +9,10 @@ pub const TRAINING_KEYS: &str = "training-keys";
 
 pub fn flag(name: &'static str, value: &'static str, help: &'static str) -> Arg {
     Arg::new(name).long(name).value_name(value).help(help)
+}
+
+pub fn switch(name: &'static str, help: &'static str) -> Arg {
+    Arg::new(name).long(name).action(ArgAction::SetTrue).help(help)
 }
 
 pub fn text<'a>(matches: &'a ArgMatches, name: &str) -> Option<&'a str> {

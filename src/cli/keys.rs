@@ -1,15 +1,15 @@
 //! `trainer keys`: every training key.
 
-use clap::{Arg, ArgAction, ArgMatches, Command};
+use clap::{ArgMatches, Command};
 
 use super::Outcome;
+use super::flags::switch;
 use crate::args::reference;
 
 pub fn command() -> Command {
-    let schema = Arg::new("schema").long("schema").action(ArgAction::SetTrue);
     Command::new("keys")
         .about("List every training key, with its default")
-        .arg(schema.help("Print a JSON Schema of the arguments file, for editors"))
+        .arg(switch("schema", "Print a JSON Schema of the arguments file, for editors"))
 }
 
 pub fn run(matches: &ArgMatches) -> Outcome {

@@ -10,8 +10,8 @@ use clap::{ArgMatches, Command, value_parser};
 
 use super::flags::{flag, text};
 use super::{Outcome, Phase, base};
-use crate::backend::cpu::{Cpu, Isa, default_threads};
-use crate::backend::{DType, Device};
+use crate::args::DeviceChoice;
+use crate::backend::DType;
 use crate::dist::ProcessGroup;
 use crate::model::Storage;
 use crate::model::hub::HubAccess;
@@ -23,6 +23,7 @@ use crate::store::plain::add_stop_tokens;
 use crate::store::text_files;
 use crate::text::{Template, Tokenizer};
 use crate::train::fetch::{fetch_weights, open_adapter};
+use crate::train::hardware::Hardware;
 
 /// Rounding the weights to bf16 moves the logits by up to a few hundredths; a wrong merge, by far more.
 const MAX_RELATIVE_DIFFERENCE: f64 = 0.15;
@@ -108,7 +109,7 @@ impl MergeJob {
     }
 
     fn run(self) -> Result<Difference> {
-        let device = &mut Device::new(Box::new(Cpu::new(default_threads()?, Isa::best()?)?));
+        let device = &mut Hardware::find(DeviceChoice::Cpu)?.open()?;
         let folder = self.staging.path();
         let transfer = Transfer::default();
         let total = self.merge.architecture().parameters();

@@ -5,22 +5,19 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::format::{clock, figure, trimmed};
+use super::format::{clock, figure, listed, trimmed};
 use super::{LogEntry, StepReport};
 
 /// Without a bar, the longest that a healthy run stays silent between steps.
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 
+#[derive(Default)]
 pub(super) struct Console {
     bar: Option<ProgressBar>,
     last_step_line: Option<Instant>,
 }
 
 impl Console {
-    pub fn new() -> Self {
-        Self { bar: None, last_step_line: None }
-    }
-
     pub fn show_bar(&mut self, position: u64, total: u64) {
         if std::io::stderr().is_terminal()
             && std::env::var_os("TERM").is_some_and(|it| it != "dumb")
@@ -69,9 +66,8 @@ impl Console {
             return None;
         }
         self.last_step_line = Some(Instant::now());
-        let logged = |&(name, value): &(_, f64)| entry.and_then(|it| it.get(name)).unwrap_or(value);
-        let more: String =
-            report.metrics.iter().map(|it| format!("  {} {}", it.0, figure(logged(it)))).collect();
+        let logged = |&(name, value)| (name, entry.and_then(|it| it.get(name)).unwrap_or(value));
+        let more = listed(&Vec::from_iter(report.metrics.iter().map(logged)));
         Some(format!("step {}/{total}  {figures}  {outlook}{more}", report.step))
     }
 }

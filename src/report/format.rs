@@ -25,3 +25,7 @@ pub(super) fn clock(seconds: f64) -> String {
     let seconds = seconds.round() as u64;
     format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
 }
+
+pub(super) fn listed(metrics: &[(impl AsRef<str>, f64)]) -> String {
+    metrics.iter().map(|(name, value)| format!("  {} {}", name.as_ref(), figure(*value))).collect()
+}

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::console::{Console, Throughput};
-use super::format::{clock, figure};
+use super::format::{clock, listed};
 use super::logs::{self, Logs};
 use super::results::Results;
 use super::state::numbers;
@@ -46,7 +46,7 @@ pub struct Reporter {
 
 impl Reporter {
     pub fn new(plan: &Plan) -> Self {
-        Self { console: Some(Console::new()), ..Self::silent(plan) }
+        Self { console: Some(Console::default()), ..Self::silent(plan) }
     }
 
     /// Keeps the state as `new` does, and neither prints nor writes.
@@ -182,7 +182,7 @@ impl Reporter {
     }
 
     /// Logs an evaluation at the current step. Names are given in full: `eval_loss`.
-    pub fn evaluation(&mut self, metrics: &[(&str, f64)]) {
+    pub fn evaluation(&mut self, metrics: &[(impl AsRef<str>, f64)]) {
         let Mark { global_step: step, epoch, .. } = self.state.mark;
         let when = match self.plan.run.train {
             true => format!("step {step}/{}", self.state.max_steps),
@@ -216,7 +216,11 @@ impl Reporter {
     }
 
     /// Writes `predict_results.json`. Names are given in full: `predict_loss`.
-    pub fn prediction(&mut self, metrics: &[(&str, f64)], folder: Option<&mut RunFolder>) {
+    pub fn prediction(
+        &mut self,
+        metrics: &[(impl AsRef<str>, f64)],
+        folder: Option<&mut RunFolder>,
+    ) {
         self.say(format!("prediction{}", listed(metrics)));
         self.write(folder, |this, folder| {
             this.put_results(folder, results::PREDICT, &numbers(metrics))
@@ -328,8 +332,4 @@ impl Reporter {
             self.has_warned = true;
         }
     }
-}
-
-fn listed(metrics: &[(&str, f64)]) -> String {
-    metrics.iter().map(|(name, value)| format!("  {name} {}", figure(*value))).collect()
 }

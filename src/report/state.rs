@@ -102,8 +102,8 @@ pub(super) fn number(x: f64) -> Value {
     }
 }
 
-pub(super) fn numbers(metrics: &[(&str, f64)]) -> Map<String, Value> {
-    metrics.iter().map(|&(name, value)| (name.into(), number(value))).collect()
+pub(super) fn numbers(metrics: &[(impl AsRef<str>, f64)]) -> Map<String, Value> {
+    metrics.iter().map(|(name, value)| (name.as_ref().into(), number(*value))).collect()
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -35,9 +35,7 @@ use anyhow::{Result, ensure};
 
 pub use isa::Isa;
 pub use prepacked::expanded_length;
-pub use system::{
-    available_memory, default_threads, peak_resident_memory, resident_memory, threads_among,
-};
+pub use system::{available_memory, peak_resident_memory, resident_memory, threads_among};
 
 use super::{Backend, BufferId, Checked, DType, ExpandedLength, Extents, Op, Placement};
 use memory::{CpuScratch, Memory};

@@ -6,12 +6,7 @@ use std::{env, fs, thread};
 
 use anyhow::{Context, Result};
 
-/// `TRAINER_THREADS`, or else `OMP_NUM_THREADS`, or else every processor that the process may use.
-pub fn default_threads() -> Result<usize> {
-    threads_among(1)
-}
-
-/// The same for one of several processes, which divide the processors unless a number is stated.
+/// `TRAINER_THREADS`, or else `OMP_NUM_THREADS`, or else an equal share of the usable processors.
 pub fn threads_among(processes: usize) -> Result<usize> {
     let [ours, openmp] =
         ["TRAINER_THREADS", "OMP_NUM_THREADS"].map(|name| env::var(name).unwrap_or_default());

@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::BoolishValueParser;
-use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use clap::{ArgMatches, Command, value_parser};
 use signal_hook::consts::SIGINT;
 
-use super::flags::flag;
+use super::flags::{flag, switch};
 use super::{Outcome, Phase, base};
 use crate::model::generation::{Ending, Request, Sampler};
 use crate::terminal::inert;
@@ -38,10 +38,7 @@ pub fn command() -> Command {
                 "Answer this and end; otherwise each line of input is a message",
             )
             .allow_hyphen_values(true),
-            Arg::new("no-adapter")
-                .long("no-adapter")
-                .action(ArgAction::SetTrue)
-                .help("Let the base model answer, to compare"),
+            switch("no-adapter", "Let the base model answer, to compare"),
             flag("system", "TEXT", "The system message [default: as in training]"),
             flag("template", "NAME", "A chat template's name or file [default: as in training]"),
             flag("enable-thinking", "BOOL", "Whether the model reasons [default: as in training]")

@@ -11,9 +11,9 @@ use clap::{Arg, ArgMatches, Command};
 
 use super::train::as_rank;
 use super::{Outcome, Phase};
-use crate::args::Plan;
+use crate::args::{DeviceChoice, Plan};
 use crate::backend::conformance::{COMPUTE_TYPES, Suite};
-use crate::backend::cpu::{self, Cpu, Isa};
+use crate::backend::cpu::{self, Isa};
 use crate::backend::cuda::{self, Cuda, Gpu};
 use crate::backend::{DType, Device};
 use crate::dist::{self, Machine, ProcessGroup, ProcessRole, World};
@@ -119,7 +119,7 @@ fn size(bytes: usize) -> ByteSize {
 }
 
 fn open_cpu() -> Result<Device> {
-    let device = Device::new(Box::new(Cpu::new(cpu::default_threads()?, Isa::best()?)?));
+    let device = Hardware::find(DeviceChoice::Cpu)?.open()?;
     let paths: Vec<&str> = Isa::available().into_iter().map(Isa::name).collect();
     println!("{}", device.name());
     println!("  code paths  {} (TRAINER_CPU_ISA chooses)", paths.join(", "));

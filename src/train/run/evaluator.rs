@@ -39,7 +39,7 @@ impl<'a> Evaluator<'a> {
     pub fn evaluate(&self, replica: &mut Replica) -> Result<Option<Vec<(String, f64)>>> {
         let metrics =
             self.eval.as_ref().map(|eval| self.measure(replica, "eval", eval)).transpose()?;
-        Ok(metrics.inspect(|metrics| replica.reporter.evaluation(&borrowed(metrics))))
+        Ok(metrics.inspect(|metrics| replica.reporter.evaluation(metrics)))
     }
 
     /// Evaluates, counts towards an early stop, and says whether these weights are the best so far.
@@ -77,7 +77,7 @@ impl<'a> Evaluator<'a> {
     ) -> Result<RunEnd> {
         let Some(test) = &self.test else { return Ok(RunEnd::Finished) };
         let metrics = self.measure(replica, "predict", test)?;
-        replica.reporter.prediction(&borrowed(&metrics), folder.as_deref_mut());
+        replica.reporter.prediction(&metrics, folder.as_deref_mut());
         self.generate(replica, test.set, folder)
     }
 
@@ -154,8 +154,4 @@ impl<'a> Evaluator<'a> {
         }
         Ok(RunEnd::Finished)
     }
-}
-
-fn borrowed(metrics: &[(String, f64)]) -> Vec<(&str, f64)> {
-    metrics.iter().map(|(name, value)| (name.as_str(), *value)).collect()
 }
