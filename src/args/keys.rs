@@ -115,8 +115,10 @@ fn tasks() -> KeyType {
 }
 
 fn metrics() -> KeyType {
-    let of_tasks = BTreeSet::from_iter(TASKS.iter().flat_map(|task| task.metrics).copied());
-    Choice(Vec::from_iter(["eval_loss|loss"].into_iter().chain(of_tasks)).leak(), &[])
+    let of_tasks =
+        BTreeSet::from_iter(TASKS.iter().flat_map(|task| task.metrics).map(|it| it.name));
+    let spellings = |name| &*format!("eval_{name}|{name}").leak();
+    Choice(Vec::from_iter(["loss"].into_iter().chain(of_tasks).map(spellings)).leak(), &[])
 }
 
 #[rustfmt::skip]

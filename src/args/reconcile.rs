@@ -192,13 +192,13 @@ fn phases(s: &mut Settings, tool: Option<Tool>) -> Result<()> {
 
 fn evaluation(s: &mut Settings) -> Result<()> {
     let metric = s.get::<String>("metric_for_best_model");
-    let mut measured = chosen_task(s).metrics.iter().flat_map(|spellings| spellings.split('|'));
+    let measured = chosen_task(s).metrics.iter().find(|it| metric == format!("eval_{}", it.name));
     ensure!(
-        metric == "eval_loss" || measured.any(|name| name == metric),
+        metric == "eval_loss" || measured.is_some(),
         "metric_for_best_model {metric} is not measured when task_type is {}",
         s.value("task_type")
     );
-    s.default_to("greater_is_better", metric.contains("rewards"));
+    s.default_to("greater_is_better", measured.is_some_and(|it| it.greater_is_better));
 
     let compares = ["load_best_model_at_end", "early_stopping_patience"]
         .into_iter()

@@ -1,12 +1,12 @@
 //! Supervised fine-tuning and pre-training: the mean cross-entropy of a step's targets.
 
-use super::{ExampleKind, Objective, Score, StepScale, Summary, Task, from_keys, sum};
+use super::{ExampleKind, Metric, Objective, Score, StepScale, Summary, Task, from_keys, sum};
 
 pub const SFT: Task = Task {
     spellings: "sft|causal_lm",
     examples: ExampleKind::Conversation,
     keys: &[],
-    metrics: &["eval_perplexity|perplexity"],
+    metrics: &[Metric { name: "perplexity", greater_is_better: false, plot: None }],
     objective: from_keys::<NextTokenLoss>,
 };
 

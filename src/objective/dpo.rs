@@ -1,7 +1,7 @@
 //! Direct preference optimisation with the sigmoid loss.
 
 use super::{
-    ExampleKind, Objective, ReferenceModel, Score, StepScale, Summary, Task, from_keys, sum,
+    ExampleKind, Metric, Objective, ReferenceModel, Score, StepScale, Summary, Task, from_keys, sum,
 };
 
 pub const DPO: Task = Task {
@@ -9,8 +9,12 @@ pub const DPO: Task = Task {
     examples: ExampleKind::Pair,
     keys: &["beta", "dpo_reference", "max_prompt_length"],
     metrics: &[
-        "eval_rewards/accuracies|rewards/accuracies",
-        "eval_rewards/margins|rewards/margins",
+        Metric {
+            name: "rewards/accuracies",
+            greater_is_better: true,
+            plot: Some("Preference accuracy"),
+        },
+        Metric { name: "rewards/margins", greater_is_better: true, plot: Some("Reward margin") },
     ],
     objective: from_keys::<Dpo>,
 };

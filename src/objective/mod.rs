@@ -24,10 +24,19 @@ pub struct Task {
     pub examples: ExampleKind,
     /// The keys that it reads. Under a task that does not list them, they have no effect.
     pub keys: &'static [&'static str],
-    /// The spellings of what `metric_for_best_model` may name, beside the loss.
-    pub metrics: &'static [&'static str],
+    /// What `metric_for_best_model` may name, beside the loss.
+    pub metrics: &'static [Metric],
     /// Makes the objective from the checked values of all keys.
     pub objective: fn(&Map<String, Value>) -> Arc<dyn Objective>,
+}
+
+#[derive(Debug)]
+pub struct Metric {
+    /// Evaluation logs it with `eval_` in front.
+    pub name: &'static str,
+    pub greater_is_better: bool,
+    /// The title of its plot in the report, if it has one.
+    pub plot: Option<&'static str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

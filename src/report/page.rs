@@ -50,7 +50,7 @@ pub(super) fn render(plan: &Plan, state: &TrainerState, info: &RunInfo, status: 
         style = include_str!("page.css"),
         sentence = escape(sentence),
         tiles = tiles(plan, state),
-        plots = plots(state),
+        plots = plots(plan, state),
         events = events(state),
         data = info.tally.as_ref().map(data).unwrap_or_default(),
         sections = sections.collect::<String>(),
@@ -94,7 +94,7 @@ fn tiles(plan: &Plan, state: &TrainerState) -> String {
         .collect()
 }
 
-fn plots(state: &TrainerState) -> String {
+fn plots(plan: &Plan, state: &TrainerState) -> String {
     let events: Vec<_> = state.events.iter().map(|event| event.step).collect();
     let reached = state.rolled_back.iter().map(|entry| entry.step).chain(events.iter().copied());
     let last_step = reached.fold(state.global_step(), u64::max);
@@ -112,15 +112,13 @@ fn plots(state: &TrainerState) -> String {
         plot::figure(title, &series, &events, last_step)
     };
     let speed = Series { class: "first", label: "training", points: state.speeds.clone() };
-    [
-        logged("Loss", "loss"),
-        logged("Preference accuracy", "rewards/accuracies"),
-        logged("Reward margin", "rewards/margins"),
-        logged("Gradient norm, before clipping", "grad_norm"),
-        logged("Learning rate", "learning_rate"),
-        plot::figure("Tokens per second", &[speed], &events, last_step),
-    ]
-    .join("\n")
+    let of_task = plan.task.metrics.iter().filter_map(|it| Some(logged(it.plot?, it.name)));
+    let mut figures = vec![logged("Loss", "loss")];
+    figures.extend(of_task);
+    figures.push(logged("Gradient norm, before clipping", "grad_norm"));
+    figures.push(logged("Learning rate", "learning_rate"));
+    figures.push(plot::figure("Tokens per second", &[speed], &events, last_step));
+    figures.join("\n")
 }
 
 fn events(state: &TrainerState) -> String {

@@ -51,8 +51,8 @@ fn a_task_accepts_as_best_metric_only_what_it_measures() {
     for task in TASKS {
         let objective = objective(task.name());
         let measured = objective.summarize(&random_scores(task.examples)).metrics;
-        for spellings in TASKS.iter().flat_map(|task| task.metrics) {
-            let metric = spellings.split('|').next().unwrap();
+        for listed in TASKS.iter().flat_map(|task| task.metrics) {
+            let metric = &*format!("eval_{}", listed.name);
             let is_measured = measured.iter().any(|(name, _)| metric == format!("eval_{name}"))
                 || metric == "eval_perplexity" && objective.is_cross_entropy();
             let flags = ["--task_type", task.name(), "--metric_for_best_model", metric];
