@@ -150,16 +150,13 @@ impl KeyType {
             let ours = first_spelling(all);
             return Ok(serde_json::from_str(ours).unwrap_or_else(|_| ours.into()));
         }
-        if let Some((_, reason)) = refused.iter().find(|(all, _)| spells(all)) {
+        let guess = nearest(&word, accepted.iter().flat_map(|all| all.split('|')));
+        let is_refused = |all: &str| spells(all) || all == "*" && guess.is_none();
+        if let Some((_, reason)) = refused.iter().find(|(all, _)| is_refused(all)) {
             bail!("{} is not supported: {reason}", shorten(typed));
         }
-        if let Some(guess) = nearest(&word, accepted.iter().flat_map(|all| all.split('|'))) {
-            bail!("must be {}, not {}; did you mean \"{guess}\"?", self.describe(), shorten(typed));
-        }
-        match refused.iter().find(|(all, _)| *all == "*") {
-            Some((_, reason)) => bail!("{} is not supported: {reason}", shorten(typed)),
-            None => bail!("must be {}, not {}", self.describe(), shorten(typed)),
-        }
+        let hint = guess.map(|guess| format!("; did you mean \"{guess}\"?")).unwrap_or_default();
+        bail!("must be {}, not {}{hint}", self.describe(), shorten(typed))
     }
 
     fn list(self, typed: &Value) -> Option<Vec<String>> {

@@ -16,7 +16,6 @@ const CACHE_LINE: usize = 64;
 fn map(bytes: usize) -> Result<MmapMut> {
     let pages = MmapMut::map_anon(bytes).with_context(|| format!("cannot map {bytes} bytes"))?;
     // Only a hint: a kernel without huge pages refuses it.
-    #[cfg(target_os = "linux")]
     pages.advise(memmap2::Advice::HugePage).ok();
     Ok(pages)
 }
@@ -29,7 +28,6 @@ struct Buffer {
 
 impl Buffer {
     /// Hands back the pages that no neighbour shares. The slab itself goes with its last buffer.
-    #[cfg(target_os = "linux")]
     fn release(self) -> Result<()> {
         /// A multiple of every page size that Linux uses.
         const PAGE: usize = 64 << 10;
@@ -43,11 +41,6 @@ impl Buffer {
             // SAFETY: the pages belong to this buffer alone, and no view outlives its buffer.
             unsafe { self.slab.unchecked_advise_range(discard, first - base, len) }?;
         }
-        Ok(())
-    }
-
-    #[cfg(not(target_os = "linux"))]
-    fn release(self) -> Result<()> {
         Ok(())
     }
 }
@@ -82,7 +75,6 @@ impl Memory {
         if let Some((slab, used)) = &mut self.open {
             let last = self.buffers.iter().flatten().rfind(|it| Arc::ptr_eq(&it.slab, slab));
             let end = last.map_or(0, |it| (it.start + it.bytes).next_multiple_of(CACHE_LINE));
-            #[cfg(target_os = "linux")]
             slab.advise_range(memmap2::Advice::HugePage, end, *used - end).ok();
             *used = end;
         }
@@ -161,7 +153,6 @@ mod tests {
     }
 
     #[test]
-    #[cfg(target_os = "linux")]
     fn freeing_a_buffer_discards_its_pages_and_spares_its_neighbours() {
         let mut memory = Memory::default();
         let bytes = 300_001;
