@@ -79,5 +79,7 @@ fn a_run_starts_at_ln_2_and_then_prefers_the_chosen_answers() {
         let losses = logged(&output, "loss");
         assert!((losses[0] - 2f64.ln()).abs() < 1e-6 && losses[2] < 0.6, "{kind}: {losses:?}");
         assert_eq!(logged(&output, "rewards/accuracies")[2], 1.0, "{kind}");
+        let page = std::fs::read_to_string(output.join("report.html")).unwrap();
+        assert!(page.contains("Preference accuracy") && page.contains("Reward margin"), "{kind}");
     }
 }

@@ -56,7 +56,8 @@ fn a_task_accepts_as_best_metric_only_what_it_measures() {
             let is_measured = measured.iter().any(|(name, _)| metric == format!("eval_{name}"))
                 || metric == "eval_perplexity" && objective.is_cross_entropy();
             let flags = ["--task_type", task.name(), "--metric_for_best_model", metric];
-            assert_eq!(Plan::from_flags(flags).is_ok(), is_measured, "{flags:?}");
+            let rises = Plan::from_flags(flags).ok().map(|plan| plan.evaluation.greater_is_better);
+            assert_eq!(rises, is_measured.then(|| metric.contains("rewards")), "{flags:?}");
         }
     }
 }
