@@ -17,10 +17,10 @@ Call = Callable[[], Any]
 Product = Callable[[int, int, int], Call]
 
 
-def bf16(tokens: int, outputs: int, inputs: int, extra: int = 0, room: int = 0) -> Call:
-    """Adapters lengthen the sum by `extra` columns, in rows that have `room` for them."""
+def bf16(tokens: int, outputs: int, inputs: int, extra: int = 0, padding: int = 0) -> Call:
+    """Adapters lengthen the sum by `extra` columns, in rows with `padding` for them."""
     x, weight = (
-        torch.randn(rows, inputs + room).bfloat16()[:, : inputs + extra]
+        torch.randn(rows, inputs + padding).bfloat16()[:, : inputs + extra]
         for rows in (tokens, outputs)
     )
     return lambda: x @ weight.T
@@ -47,8 +47,8 @@ def int8(tokens: int, outputs: int, inputs: int) -> Call:
 
 PRODUCTS: dict[str, Product] = {
     "bf16": bf16,
-    "bf16, 48 more columns, rows on 128 bytes": partial(bf16, extra=48, room=64),
-    "bf16, 48 more columns, rows on 32 bytes": partial(bf16, extra=48, room=48),
+    "bf16, 48 more columns, rows on 128 bytes": partial(bf16, extra=48, padding=64),
+    "bf16, 48 more columns, rows on 32 bytes": partial(bf16, extra=48, padding=48),
     "fp8 with row scales": fp8,
     "int8": int8,
 }

@@ -38,7 +38,8 @@ const TOKEN_KEYS: [&str; 4] = ["hub_token", "hub-token", "auth_token", "hf_token
 
 /// `text` as it may be shown, with its lines and tabs.
 pub fn safe(text: &str) -> String {
-    let (mut shown, mut rest) = (String::new(), text);
+    let mut shown = String::new();
+    let mut rest = text;
     while let Some(token) = find_token(rest) {
         shown.extend([&rest[..token.start], HIDDEN]);
         rest = &rest[token.end..];

@@ -261,9 +261,9 @@ fn a_forward_overflow_moves_the_run_to_bf16() {
     writer.finish().unwrap();
 
     let flags = format!("{SHORT} --model_name_or_path model --lora_target q_proj,v_proj");
-    let widened = scratch.train("fp16", &format!("{flags} --bf16 false --fp16"));
-    assert_eq!(kinds(&widened), ["precision_change"]);
-    assert_eq!(final_bytes(&widened), final_bytes(&scratch.train("bf16", &flags)));
+    let switched = scratch.train("fp16", &format!("{flags} --bf16 false --fp16"));
+    assert_eq!(kinds(&switched), ["precision_change"]);
+    assert_eq!(final_bytes(&switched), final_bytes(&scratch.train("bf16", &flags)));
 }
 
 #[test]

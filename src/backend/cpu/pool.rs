@@ -144,7 +144,8 @@ mod tests {
 
     #[test]
     fn sleeping_workers_wake_and_their_panic_reaches_the_caller() {
-        let (mut pool, all) = (ThreadPool::new(3).unwrap(), Barrier::new(3));
+        let mut pool = ThreadPool::new(3).unwrap();
+        let all = Barrier::new(3);
         while pool.shared.opened.sleepers.load(SeqCst) < 2 {
             thread::sleep(OFFER);
         }

@@ -248,7 +248,8 @@ impl Cublas {
     }
 
     fn attribute(&self, algorithm: &Algorithm, which: c_int) -> Option<c_int> {
-        let (mut value, mut written) = (0, 0);
+        let mut value = 0;
+        let mut written = 0;
         // SAFETY: each attribute in use has four bytes, and the pointers are to locals.
         let status = unsafe {
             let get = self.lt.cublasLtMatmulAlgoConfigGetAttribute;

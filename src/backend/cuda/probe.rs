@@ -147,7 +147,8 @@ fn has_nvidia_card(pci_devices: &Path) -> bool {
 }
 
 fn list(driver: &'static Driver) -> Result<Vec<Gpu>> {
-    let (mut cuda, mut count) = (0, 0);
+    let mut cuda = 0;
+    let mut count = 0;
     // SAFETY: the pointers are to locals.
     unsafe {
         call!(driver, cuDriverGetVersion(&mut cuda))?;

@@ -55,12 +55,12 @@ impl<'a> Saver<'a> {
     /// run goes on in a new one; if none can be made, each write fails by itself.
     pub fn ensure_folder(&mut self, replica: &mut Replica) {
         if let Some(folder) = self.folder.as_mut().filter(|_| self.setup.plan.run.train)
-            && let Err(loss) = folder.check_held()
+            && let Err(cause) = folder.check_held()
             && let Ok(fallback) = folder.fallback()
         {
             *folder = fallback;
             replica.reporter.move_to(folder);
-            let message = format!("{loss}. This run goes on in {}.", folder.path().display());
+            let message = format!("{cause}. This run goes on in {}.", folder.path().display());
             replica.reporter.event(replica.state.step, EventKind::FailedSave, message);
         }
     }

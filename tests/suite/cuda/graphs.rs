@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{Run, SHORT};
 use crate::runs::{Scratch, final_bytes};
 
-/// Steps of two records of 20 to 31 tokens. Lengths differ within a band, and the pairs of the
+/// Steps of two records of 20 to 31 tokens. Lengths differ within a bucket, and the pairs of the
 /// second half share a prefix.
 fn flags(scratch: &Scratch, more: &str) -> String {
     let record = |number: u32| {
@@ -32,7 +32,7 @@ fn compare(more: &str) {
     assert!(replayed.launches_of("sum_rows") > 0, "no prefix was shared");
     assert_eq!(replayed.count("launches"), direct.count("launches"));
     assert_eq!(direct.count("graph_launches"), 0);
-    // A forward and a backward graph for each of the eight steps but the first of each of four bands.
+    // A forward and a backward graph for each of the eight steps but the first of each of four buckets.
     assert_eq!(replayed.count("graph_launches"), 8);
 }
 
@@ -64,7 +64,7 @@ fn graphs_stay_within_their_allowance_of_memory() {
     let flags = flags(&scratch, "");
     let launches =
         |name, variable| Run::with(&scratch, name, &flags, &[variable]).count("graph_launches");
-    // Two graphs are made, and the later bands get none.
+    // Two graphs are made, and the later buckets get none.
     assert!((2..8).contains(&launches("large", ("GPU_SIM_GRAPH_BYTES", "40000000"))));
     assert_eq!(launches("old", ("GPU_SIM_DRIVER", "12.2")), 0);
 }

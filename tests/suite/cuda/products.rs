@@ -87,7 +87,7 @@ fn run(tokens: &str, algorithms: &str, least_flops: &str) -> (String, Value) {
     (printed, json(file.path()))
 }
 
-/// Which algorithms a pass of `tokens` uses once its band is known, and how often.
+/// Which algorithms a pass of `tokens` uses once its bucket is known, and how often.
 fn chosen(tokens: usize, algorithms: &str, least_flops: &str) -> Vec<(usize, u64)> {
     let [before, after] = ["256".into(), format!("256 {tokens}")]
         .map(|tokens: String| run(&tokens, algorithms, least_flops).1);
@@ -144,21 +144,21 @@ fn the_bits_depend_on_neither_timings_nor_the_order_of_token_counts() -> Result<
 }
 
 #[test]
-fn other_token_counts_of_a_band_ask_nothing_and_wait_for_nothing() -> Result<()> {
+fn other_token_counts_of_a_bucket_ask_nothing_and_wait_for_nothing() -> Result<()> {
     crate::support::needs_simulator!(Ok(()));
     if let Some(role) = role() {
         return run_passes(&role);
     }
     let algorithms = "plain:10,sliced:1,plain:5";
-    let [one, many, two_bands] =
+    let [one, many, two_buckets] =
         ["256", "256 131 130 199 256 200", "256 128"].map(|tokens| run(tokens, algorithms, "0").1);
     for key in ["heuristic_queries", "synchronisations", "allocations"] {
         assert_eq!(many[key], one[key], "{key}");
     }
-    assert_eq!([&one, &two_bands].map(|run| &run["heuristic_queries"]), [3, 6]);
-    assert_eq!(two_bands["allocations"], one["allocations"]);
+    assert_eq!([&one, &two_buckets].map(|run| &run["heuristic_queries"]), [3, 6]);
+    assert_eq!(two_buckets["allocations"], one["allocations"]);
 
-    // Where all of a band's algorithms refuse a count, each product asks once for that count.
+    // Where all of a bucket's algorithms refuse a count, each product asks once for that count.
     let (warnings, refused) = run("131 131", &format!("{}plain:1", "even:1,".repeat(6)), "0");
     assert_eq!((warnings.as_str(), &refused["heuristic_queries"]), ("", &(3 + 2).into()));
     Ok(())

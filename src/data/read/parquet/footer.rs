@@ -60,7 +60,9 @@ fn start_schema(bytes: &mut &[u8]) -> Option<u64> {
 
 /// The length of an element's name, and the number of its children.
 fn element(bytes: &mut &[u8]) -> Option<(u64, u64)> {
-    let (mut id, mut name, mut children) = (0, 0, 0);
+    let mut id = 0;
+    let mut name = 0;
+    let mut children = 0;
     while let kind @ 1.. = field(bytes, &mut id)? {
         match (id, value(bytes, kind, 0)?) {
             (NAME, length) => name = length,

@@ -39,7 +39,8 @@ impl HopperTrial {
         let [out, d_out] = [(); 2].map(|()| bump.matrix(TOKENS, layout.heads * size, dtype));
         let mut words =
             |rows, cols| GpuView { rows, cols, stride: cols, ..bump.floats(rows * cols) };
-        let (log_sums, spans) = (words(TOKENS * layout.heads, 1), words(SPANS.len(), 3));
+        let log_sums = words(TOKENS * layout.heads, 1);
+        let spans = words(SPANS.len(), 3);
         let (table, positions) = (words(POSITIONS, size), words(TOKENS, 1));
         let [deltas, sums] = temporaries(bump, TOKENS, layout, dtype);
         let rotation = Rotation::new(table, positions, false);
@@ -181,7 +182,9 @@ impl Cuda {
                 })
             });
             if let Err(fault) = verdict {
-                let (kernel, device, general) = (&kernel.name, &self.name, &general.name);
+                let kernel = &kernel.name;
+                let device = &self.name;
+                let general = &general.name;
                 eprintln!("warning: {kernel} on {device} {fault:#}; using the slower {general}");
                 *chosen = None;
             }

@@ -122,7 +122,9 @@ impl Cuda {
         job: &AttentionJob,
         pass: AttentionPass,
     ) -> Result<()> {
-        let (attention, gradients, splits) = (job.attention(), job.gradients(), job.splits());
+        let attention = job.attention();
+        let gradients = job.gradients();
+        let splits = job.splits();
         let all: [&dyn std::any::Any; 3] = [&attention, &gradients, &splits];
         let Variant { dtype, size, .. } = job.variant();
         let (arguments, heads) = match pass {

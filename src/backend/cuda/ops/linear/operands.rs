@@ -76,7 +76,8 @@ pub struct LoraBackward<'a> {
 /// Each part with its first output and its number of outputs.
 pub fn placed(parts: &[Projection]) -> impl Iterator<Item = (&Projection, usize, usize)> {
     parts.iter().scan(0, |next, part| {
-        let (first, outputs) = (*next, part.weight.shape().0);
+        let first = *next;
+        let outputs = part.weight.shape().0;
         *next += outputs;
         Some((part, first, outputs))
     })
