@@ -33,10 +33,6 @@ INLINE const u16* at(const char* matrix, int stride, int row, int col) {
 INLINE int row_of(int m, int i) { return 16 * m + i / 2 * 8 + threadIdx.x % 32 / 4; }
 INLINE int col_of(int n, int i) { return 8 * n + i % 2 + threadIdx.x % 4 * 2; }
 
-#define LDMATRIX(mode, to, address) \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4" mode ".shared.b16 {%0,%1,%2,%3},[%4];" \
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory")
-
 // Two neighbouring tiles of results, as a product's first operand.
 INLINE void round_tiles(u32 (&a)[4], const float (*tiles)[4]) {
     UNROLL for (int i = 0; i < 4; i++) a[i] = pack(TYPE, tiles[i / 2][i % 2 * 2], tiles[i / 2][i % 2 * 2 + 1]);

@@ -86,11 +86,8 @@ INLINE void load_block(u32 (&block)[4], u32 tile, int outer, int k) {
     int lane = threadIdx.x % 32, first = lane / 8 % 2 * 8, second = lane / 16 * 8;
     outer += OUTER_FIRST ? first : second, k += OUTER_FIRST ? second : first;
     u32 address = shared_address(tile + (DOWN ? place(k + lane % 8, outer) : place(outer + lane % 8, k)));
-#define LOAD(transpose) \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4" transpose ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-                 : "=r"(block[0]), "=r"(block[1]), "=r"(block[2]), "=r"(block[3]) : "r"(address) : "memory")
-    if (DOWN) LOAD(".trans");
-    else LOAD("");
+    if (DOWN) LDMATRIX(".trans", block, address);
+    else LDMATRIX("", block, address);
 }
 
 // A warp has 32 neighbouring columns and every other run of 16 rows, so that an expert's last,

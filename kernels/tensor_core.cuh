@@ -14,6 +14,10 @@ constexpr u32 ONES = TYPE == BF16 ? 0x3f803f80 : 0x3c003c00;
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
+#define LDMATRIX(mode, to, address) \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" mode ".shared.b16 {%0,%1,%2,%3},[%4];" \
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory")
+
 INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     if constexpr (TYPE == BF16) MMA("bf16");
     else MMA("f16");

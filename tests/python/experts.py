@@ -1,7 +1,8 @@
 """Prints PEFT's loss and gradient norm for each of a list of adapters on models with experts.
 
 The sequences are one padded batch, since the auxiliary loss depends on all of them together. An
-entry with settings under "lora" has PEFT make and save the adapter first.
+entry with settings under "lora" has PEFT make and save the adapter first. One with
+"quantized" first writes the model there in 4 bits, as transformers 4 did, and runs those weights.
 """
 
 import json
@@ -10,16 +11,36 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from bitsandbytes import functional as bnb
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 
+def quantize(model: Path, folder: Path) -> None:
+    tensors, packed = load_file(model / "model.safetensors"), {}
+    for name, tensor in tensors.items():
+        packed[name] = tensor
+        if ".layers." in name and tensor.ndim == 2:
+            codes, state = bnb.quantize_4bit(
+                tensor.float(), blocksize=64, compress_statistics=True, quant_type="nf4"
+            )
+            packed[name], tensors[name] = codes, bnb.dequantize_4bit(codes, state)
+            parts = state.as_dict(packed=True).items()
+            packed |= {f"{name}.{key}": part.clone() for key, part in parts}
+    save_file(packed, folder / "model.safetensors", {"format": "pt"})
+    save_file(tensors, model / "dequantized", {"format": "pt"})
+    (model / "dequantized").replace(model / "model.safetensors")
+
+
 def load(entry: dict[str, Any]) -> Any:
+    if "quantized" in entry:
+        quantize(Path(entry["model"]), Path(entry["quantized"]))
     base = AutoModelForCausalLM.from_pretrained(
         entry["model"], dtype=torch.float32, experts_implementation="eager"
     )
-    if not entry["lora"]:
+    if not entry.get("lora"):
         return PeftModel.from_pretrained(base, entry["adapter"], is_trainable=True).eval()
     torch.manual_seed(0)
     config = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **entry["lora"])

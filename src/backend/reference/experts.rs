@@ -1,7 +1,8 @@
 //! Routing, and the experts' products, one expert at a time.
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{D, Tensor};
+use candle_core::Tensor;
+use candle_nn::ops::{sigmoid, softmax};
 
 use super::linear::rounded;
 use super::{memory::ReferenceMemory, quantize::dequantize, tape::Tape};
@@ -11,18 +12,11 @@ use crate::backend::op::{
     RowFactors, Scoring,
 };
 
-fn sigmoid(x: &Tensor) -> Result<Tensor> {
-    Ok((((x * 0.5)?.tanh()? + 1.0)? * 0.5)?)
-}
-
 fn scores_of(scoring: Scoring, logits: &Tensor) -> Result<Tensor> {
-    match scoring {
-        Scoring::Sigmoid => sigmoid(logits),
-        Scoring::Softmax => {
-            let powers = logits.broadcast_sub(&logits.max_keepdim(D::Minus1)?.detach())?.exp()?;
-            Ok(powers.broadcast_div(&powers.sum_keepdim(D::Minus1)?)?)
-        }
-    }
+    Ok(match scoring {
+        Scoring::Sigmoid => sigmoid(logits)?,
+        Scoring::Softmax => softmax(logits, 1)?,
+    })
 }
 
 /// `[T, K]`, without the experts' own scales.
@@ -191,7 +185,7 @@ pub fn grouped_backward(
 }
 
 fn factors_of(factors: RowFactors, values: &Tensor) -> Result<Tensor> {
-    if factors.sigmoid { sigmoid(values) } else { Ok(values.clone()) }
+    Ok(if factors.sigmoid { sigmoid(values)? } else { values.clone() })
 }
 
 pub fn scale_rows(

@@ -221,7 +221,9 @@ fn the_typical_case_of_every_operation_accesses_memory_well() -> Result<()> {
     }
     // The delta rule has one `b` and one `a` for each head of a token, and interleaved taps.
     let scattered = ["dequantize", "delta_gates", "delta_gates_backward", "delta_weights_backward"];
-    assert_clean(&statistics, &scattered);
+    // A tile of experts takes one scale from each row, and a sort scatters.
+    let of_experts = ["grouped_forward", "grouped_backward", "route_sort", "expert_load"];
+    assert_clean(&statistics, &[scattered, of_experts].concat());
     Ok(())
 }
 

@@ -351,6 +351,26 @@ fn a_run_on_experts_resumes_exactly_and_says_what_it_adapts() -> Result<()> {
 }
 
 #[test]
+fn a_step_on_a_gpu_waits_once_and_replays_its_layers() -> Result<()> {
+    crate::support::needs_simulator!(Ok(()));
+    let scratch = Scratch::new();
+    let statistics = |steps: &str| {
+        let mut command = trainer(&scratch.path(""));
+        command.args(["bench", "--json", "--model-config"]).arg(case("qwen2-moe"));
+        let flags = "--device cuda --lora_target experts,router --lora_rank 8 --max_seq_length 16 \
+                     --per_device_train_batch_size 1 --max_steps";
+        let mut command =
+            crate::support::simulated(command.args(flags.split_whitespace()).arg(steps));
+        expect_status(command.env("GPU_SIM_STATS", scratch.path("counts.json")), 0);
+        crate::runs::json(&scratch.path("counts.json"))
+    };
+    let [before, after] = ["3", "4"].map(statistics);
+    let of_step = |key: &str| after[key].as_u64().zip(before[key].as_u64()).map(|(a, b)| a - b);
+    assert_eq!([of_step("synchronisations"), of_step("graph_launches")], [Some(1), Some(2)]);
+    Ok(())
+}
+
+#[test]
 fn qwen3_30b_plans_for_2048_tokens_on_a_card_of_24_gib() -> Result<()> {
     crate::support::needs_simulator!(Ok(()));
     let folder = tempfile::tempdir()?;
@@ -412,5 +432,28 @@ fn peft_and_we_agree_on_adapters_that_either_wrote() -> Result<()> {
         let ours = first_step(base.path(), adapter.path(), "");
         assert_close(ours, theirs[index], &format!("adapter {index}"));
     }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs PEFT, transformers and bitsandbytes in TRAINER_PYTHON"]
+fn a_4_bit_checkpoint_with_a_quantised_router_trains_and_merges() -> Result<()> {
+    let [base, quantized] = [balanced("mixtral")?, balanced("mixtral")?];
+    let how = json!({"load_in_4bit": true, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": true});
+    patch(&quantized.path().join("config.json"), json!({ "quantization_config": how }))?;
+    let adapter = case("mixtral").join("adapter");
+    let entries = json!([{
+        "model": base.path(), "quantized": quantized.path(), "adapter": adapter,
+        "batch": case("mixtral").join("batch.json"),
+    }]);
+    let list = base.path().join("entries.json");
+    fs::write(&list, entries.to_string())?;
+    let [theirs] = serde_json::from_value(python("experts.py", &[&list]))?;
+    assert_close(first_step(quantized.path(), &adapter, ""), theirs, "in 4 bits");
+
+    let merged = tempfile::tempdir()?;
+    let prepare = |base: &TempDir| Merge::prepare(SavedAdapter::open(&adapter)?, base.path(), None);
+    prepare(&quantized)?.write(&mut cpu(), merged.path(), DType::F32, |_| {})?;
+    assert!(prepare(&base)?.verify(&mut cpu(), merged.path())?.relative < 1e-5);
     Ok(())
 }
