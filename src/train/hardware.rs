@@ -96,7 +96,7 @@ impl Hardware {
             (Some(Precision::Float32), _) => DType::F32,
             (Some(Precision::Fp16), _) => DType::F16,
             (None, Self::Cpu { isa, .. }) => isa.fastest_dtype(),
-            _ => DType::Bf16,
+            (Some(Precision::Bf16) | None, _) => DType::Bf16,
         }
     }
 

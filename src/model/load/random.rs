@@ -47,7 +47,8 @@ impl Model {
                             device.upload(view, &vec![1.0_f32; view.elements()])?
                         }
                         (_, DType::F32) => tile(device, view, &wide, start)?,
-                        _ => tile(device, view, &compute, start)?,
+                        (_, DType::Bf16 | DType::F16) => tile(device, view, &compute, start)?,
+                        (_, DType::U32 | DType::U8) => unreachable!("weights are floats"),
                     }
                 }
             }

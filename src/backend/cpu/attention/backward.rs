@@ -17,7 +17,7 @@ use anyhow::Result;
 
 use super::keys::{HeadColumns, HeadRows};
 use super::{
-    HeadGroup, Heads, KEYS, QUERIES, QueryBlock, QueryLanes, Scoring, head_panel_words,
+    HeadGroup, Heads, KEYS, QUERIES, QueryBlock, QueryLanes, ScoreRule, head_panel_words,
     score_block, staging_words,
 };
 use crate::backend::DType::{self, F32};
@@ -262,7 +262,7 @@ fn rows_of<'s>(scores: &'s mut [f32], keys: &Range<usize>) -> &'s mut [QueryLane
 vectorized! {
     /// Turns `k · q` into the weights, and adds `v · d_out` under those weights to `means`.
     fn softmax_weights(
-        scoring: &Scoring,
+        scoring: &ScoreRule,
         first_key: usize,
         weights: &mut [QueryLanes],
         gradients: &[QueryLanes],

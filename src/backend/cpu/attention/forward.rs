@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::keys::{HeadColumns, HeadRows};
 use super::{
-    Heads, KEYS, QUERIES, QueryBlock, QueryLanes, Scoring, head_panel_words, score_block,
+    Heads, KEYS, QUERIES, QueryBlock, QueryLanes, ScoreRule, head_panel_words, score_block,
     staging_words,
 };
 use crate::backend::DType::{self, F32};
@@ -114,7 +114,7 @@ vectorized! {
     /// Turns dot products into weights relative to the new maxima. Returns the factors by which all
     /// that was summed under the old maxima shrinks.
     fn softmax_step(
-        scoring: &Scoring,
+        scoring: &ScoreRule,
         first_key: usize,
         rows: &mut [QueryLanes],
         maxima: &mut QueryLanes,

@@ -137,8 +137,8 @@ impl<'a> Heads<'a> {
             .map(|col| self.channels(of, span, &(0..span.len as usize), col))
     }
 
-    fn scoring(&self, block: &QueryBlock) -> Scoring {
-        Scoring {
+    fn scoring(&self, block: &QueryBlock) -> ScoreRule {
+        ScoreRule {
             scale: self.scale,
             product_cap: self.soft_cap.map(|cap| cap / self.scale),
             slope: self.slopes.map_or(0.0, |slopes| slopes[block.head]),
@@ -150,7 +150,7 @@ impl<'a> Heads<'a> {
 }
 
 /// How dot products become scores, for one head and one block of queries.
-struct Scoring {
+struct ScoreRule {
     scale: f32,
     /// The soft cap on the dot products, before they are scaled.
     product_cap: Option<f32>,
@@ -160,7 +160,7 @@ struct Scoring {
     queries: Range<usize>,
 }
 
-impl Scoring {
+impl ScoreRule {
     /// Blocks that cover the keys which any of the queries sees. Each starts at an even position,
     /// since bf16 keys are packed in pairs.
     fn key_blocks(&self) -> impl Iterator<Item = Range<usize>> + use<> {

@@ -56,9 +56,9 @@ fn panel(words: View<'_>) -> Panel<'_> {
     Panel { words, dtype: F32, next: 0 }
 }
 
-/// Writes `fromᵀ` into `room`, with any values in the columns up to a whole vector.
-pub fn transpose<'a>(simd: Simd, from: View<'_>, room: View<'a>) -> View<'a> {
-    let to = room.block(0..from.cols(), 0..from.rows().next_multiple_of(LINE));
+/// Writes `fromᵀ` into `scratch`, with any values in the columns up to a whole vector.
+pub fn transpose<'a>(simd: Simd, from: View<'_>, scratch: View<'a>) -> View<'a> {
+    let to = scratch.block(0..from.cols(), 0..from.rows().next_multiple_of(LINE));
     for rows in runs(from.rows(), LINE) {
         simd.transpose(from.slice_rows(rows.clone()), to.slice_cols(rows.start..rows.start + LINE));
     }
