@@ -34,6 +34,8 @@ pub struct Architecture {
     /// The longest sequence that the model was made for.
     pub context: usize,
     pub modules: Modules,
+    /// Modules below `modules.layers` that a checkpoint may hold although the model does not use them.
+    pub unused: Vec<String>,
     /// Set when the checkpoint is already in NF4.
     pub prequantized: Option<Prequantized>,
 }
@@ -95,6 +97,11 @@ impl ParameterTensor {
     }
 }
 
+/// A name as the text model's own class has it, from either form that it takes in a wrapper.
+pub fn without_wrapper(name: &str) -> String {
+    name.replacen("language_model.", "", 1)
+}
+
 /// How bitsandbytes quantised a checkpoint.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Prequantized {
@@ -105,7 +112,8 @@ pub struct Prequantized {
 
 impl Prequantized {
     pub(super) fn skips(&self, module: &str) -> bool {
-        self.skipped.iter().any(|part| format!(".{module}.").contains(&format!(".{part}.")))
+        let dotted = |name: &str| format!(".{}.", without_wrapper(name));
+        self.skipped.iter().any(|part| dotted(module).contains(&dotted(part)))
     }
 }
 
@@ -225,6 +233,7 @@ impl Architecture {
             tied: false,
             context: 2048,
             modules,
+            unused: Vec::new(),
             prequantized: None,
         }
     }
@@ -241,6 +250,11 @@ impl Architecture {
         architecture.attentions().try_for_each(SelfAttention::check)?;
         config.refuse_unread_features()?;
         Ok(architecture)
+    }
+
+    /// Whether it is the text model of an image-and-text model.
+    pub fn is_wrapped(&self) -> bool {
+        without_wrapper(self.modules.layers) != self.modules.layers
     }
 
     pub fn attentions(&self) -> impl Iterator<Item = &SelfAttention> {

@@ -141,6 +141,12 @@ impl Config {
         Ok(number)
     }
 
+    /// The same for a key that null or 0 switches off.
+    pub fn positive_if_on(&self, key: &str) -> Result<Option<f64>> {
+        let on = self.get::<Value>(key)?.filter(|value| !is_off(value));
+        on.map(|_| self.positive(key, None)).transpose()
+    }
+
     /// Refuses any value but the one that is implemented.
     pub fn only(&self, key: &str, implemented: impl Into<Value>) -> Result<()> {
         let implemented = implemented.into();
@@ -156,6 +162,10 @@ impl Config {
     /// Accepts keys that have no effect on the result.
     pub fn ignore(&self, keys: &[&str]) {
         self.read.borrow_mut().extend(keys.iter().map(|&key| key.to_owned()));
+    }
+
+    pub fn ignore_all(&self) {
+        self.read.borrow_mut().extend(self.entries.borrow().keys().cloned());
     }
 
     pub fn refuse_unread_features(&self) -> Result<()> {

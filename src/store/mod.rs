@@ -8,5 +8,6 @@ pub mod merge;
 pub mod ownership;
 pub mod plain;
 pub mod run_folder;
+mod shards;
 pub mod tensor_file;
 pub mod text_files;

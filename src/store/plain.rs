@@ -8,17 +8,13 @@ use serde_json::{Map, Value, json};
 
 use super::checksum;
 use super::durable::{self, write_json};
-use super::tensor_file::{PIECE, TensorWriter};
+use super::shards::{self, Pieces};
+use super::tensor_file::PIECE;
 use crate::backend::{DType, Device};
-use crate::model::checkpoint::{WEIGHT_FILES, index_name};
-use crate::model::hub::GENERATION_CONFIG;
-use crate::model::{
-    Architecture, BaseTensor, BaseWeights, ExpertLayout, Model, Role, Trained, read_json,
-};
+use crate::model::hub::{GENERATION_CONFIG, PROCESSOR_CONFIGS};
+use crate::model::{Architecture, BaseTensor, BaseWeights, Model, Role, Trained, read_json};
 
 const SHARD_BYTES: usize = 5_000_000_000;
-
-type Pieces = fn(&BaseTensor) -> Vec<Range<usize>>;
 
 /// Saves a fully trained model a piece at a time, in the compute type, and reads it
 /// back. `base` is the folder that it was loaded from.
@@ -58,13 +54,13 @@ fn write_in_pieces(
     pieces: Pieces,
     values: impl FnMut(&BaseTensor, Range<usize>) -> Result<Vec<f32>>,
 ) -> Result<()> {
-    let mut tensors = architecture.tensors();
-    tensors.retain(|tensor| !(architecture.tied && tensor.role == Role::Head));
-    let layout = match architecture.routed().next() {
-        Some(_) => BaseWeights::open(base, &Architecture::read(base)?)?.experts,
-        None => ExpertLayout::default(),
-    };
-    write_shards(folder, &tensors, layout, dtype, SHARD_BYTES, pieces, values)?;
+    // A long run of a plain model does not depend on its base's weights staying in place.
+    let is_special = |it: &BaseTensor| matches!(it.role, Role::Parameter { .. } | Role::Experts(_));
+    let follows_base = architecture.is_wrapped() || architecture.tensors().iter().any(is_special);
+    let stored =
+        follows_base.then(|| BaseWeights::open(base, &Architecture::read(base)?)).transpose()?;
+    let tensors = shards::contents(architecture, stored.as_ref(), dtype)?;
+    shards::write(folder, &tensors, SHARD_BYTES, pieces, values)?;
     copied_files(base)?.iter().try_for_each(|name| copy_into(folder, &base.join(name)))?;
     write_json(&folder.join("config.json"), &config(base, architecture, dtype)?)
 }
@@ -72,7 +68,8 @@ fn write_in_pieces(
 /// The files that are copied from the base.
 pub fn copied_files(base: &Path) -> Result<Vec<String>> {
     let mut names = durable::file_names(base)?;
-    names.retain(|name| name == GENERATION_CONFIG || name.ends_with(".py"));
+    let is_setting = |name: &str| name == GENERATION_CONFIG || PROCESSOR_CONFIGS.contains(&name);
+    names.retain(|name| is_setting(name) || name.ends_with(".py"));
     Ok(names)
 }
 
@@ -108,48 +105,6 @@ pub fn copy_into(folder: &Path, file: &Path) -> Result<()> {
     durable::write(&folder.join(file.file_name().context("a file has no name")?), &bytes)
 }
 
-fn write_shards(
-    folder: &Path,
-    tensors: &[BaseTensor],
-    layout: ExpertLayout,
-    dtype: DType,
-    shard_bytes: usize,
-    pieces: Pieces,
-    mut values: impl FnMut(&BaseTensor, Range<usize>) -> Result<Vec<f32>>,
-) -> Result<()> {
-    let bytes = |tensor: &BaseTensor| tensor.rows * tensor.cols * dtype.bytes();
-    let mut filled = 0;
-    let shards = tensors.chunk_by(|last, next| {
-        filled += bytes(last);
-        let fits = filled + bytes(next) <= shard_bytes;
-        filled = if fits { filled } else { 0 };
-        fits
-    });
-    let shards: Vec<_> = shards.collect();
-    let mut weight_map = Map::new();
-    for (index, shard) in shards.iter().enumerate() {
-        let file = match shards.len() {
-            1 => WEIGHT_FILES[0].to_owned(),
-            count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
-        };
-        let contents: Vec<_> = shard.iter().flat_map(|tensor| layout.entries(tensor)).collect();
-        let mut writer = TensorWriter::create(&folder.join(&file), dtype, &contents, &[])?;
-        for tensor in *shard {
-            for rows in pieces(tensor) {
-                writer.write(&tensor.name(), &values(tensor, rows)?)?;
-            }
-        }
-        weight_map.extend(contents.into_iter().map(|(name, _)| (name, json!(file))));
-        writer.finish()?;
-    }
-    if shards.len() > 1 {
-        let total: usize = tensors.iter().map(bytes).sum();
-        let index = json!({ "metadata": { "total_size": total }, "weight_map": weight_map });
-        write_json(&folder.join(index_name(WEIGHT_FILES[0])), &index)?;
-    }
-    Ok(())
-}
-
 /// The base's config, with what training or merging has changed.
 fn config(base: &Path, architecture: &Architecture, dtype: DType) -> Result<Map<String, Value>> {
     let mut config: Map<String, Value> = read_json(&base.join("config.json"))?;
@@ -165,6 +120,13 @@ fn config(base: &Path, architecture: &Architecture, dtype: DType) -> Result<Map<
         [("vocab_size", &vocabulary), ("padded_vocab_size", &vocabulary), ("dtype", &dtype)]
     {
         config.entry(key).and_modify(|held| held.clone_from(value));
+    }
+    if let Some(Value::Object(text)) = config.get_mut("text_config") {
+        for key in ["dtype", "torch_dtype"] {
+            text.entry(key).and_modify(|held| held.clone_from(&dtype));
+        }
+        text.insert("vocab_size".into(), vocabulary);
+        text.insert("tie_word_embeddings".into(), architecture.tied.into());
     }
     config.insert("torch_dtype".into(), dtype);
     config.insert("tie_word_embeddings".into(), architecture.tied.into());
@@ -183,15 +145,10 @@ mod tests {
         let tensors = architecture.tensors();
         let original = BaseWeights::open(&base, &architecture)?;
         let limit = 100_000;
-        write_shards(
-            folder.path(),
-            &tensors,
-            original.experts,
-            DType::Bf16,
-            limit,
-            small_pieces,
-            |tensor, rows| original.stored(tensor)?.rows(rows),
-        )?;
+        let contents = shards::contents(&architecture, None, DType::Bf16)?;
+        shards::write(folder.path(), &contents, limit, small_pieces, |tensor, rows| {
+            original.rows(tensor, rows)
+        })?;
         for file in folder.path().read_dir()? {
             assert!(file?.metadata()?.len() < limit as u64 + 2000);
         }

@@ -2,24 +2,51 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Map, json};
 
 use super::checksum;
 use super::durable::PendingFile;
 use crate::backend::{DType, Device, Matrix};
 use crate::model::TrainedTensor;
-use crate::model::checkpoint::all_finite;
+use crate::model::checkpoint::{StoredTensor, all_finite, safetensors_name};
 
 /// The values that are rounded and written at a time.
 pub(super) const PIECE: usize = 1 << 18;
+
+/// What a file says of one tensor.
+#[derive(Clone)]
+pub(super) struct TensorHeader {
+    pub name: String,
+    shape: Vec<usize>,
+    type_name: String,
+    /// The bytes of a value.
+    pub width: usize,
+}
+
+impl TensorHeader {
+    pub fn new(name: String, shape: Vec<usize>, dtype: DType) -> Result<Self> {
+        ensure!(dtype.is_float(), "weights cannot be saved as {}", dtype.name());
+        Ok(Self { name, shape, type_name: safetensors_name(dtype).into(), width: dtype.bytes() })
+    }
+
+    pub fn of_copy(name: &str, stored: &StoredTensor<'_>) -> Self {
+        let (type_name, width) = stored.raw_type();
+        Self { name: name.into(), shape: stored.shape().into(), type_name: type_name.into(), width }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.width
+    }
+}
 
 pub struct TensorWriter {
     file: PendingFile,
     header: Vec<u8>,
     values: blake3::Hasher,
+    /// Of [`TensorWriter::write`].
     dtype: DType,
-    left: usize,
+    bytes_left: usize,
 }
 
 impl TensorWriter {
@@ -30,46 +57,59 @@ impl TensorWriter {
         tensors: &[(String, Vec<usize>)],
         notes: &[(&str, String)],
     ) -> Result<Self> {
-        let type_name = match dtype {
-            DType::F32 => "F32",
-            DType::Bf16 => "BF16",
-            DType::F16 => "F16",
-            other => bail!("weights cannot be saved as {}", other.name()),
-        };
+        let headers =
+            tensors.iter().cloned().map(|(name, shape)| TensorHeader::new(name, shape, dtype));
+        Ok(Self { dtype, ..Self::mixed(path, &headers.collect::<Result<Vec<_>>>()?, notes)? })
+    }
+
+    /// The same for tensors of several types.
+    pub(super) fn mixed(
+        path: &Path,
+        tensors: &[TensorHeader],
+        notes: &[(&str, String)],
+    ) -> Result<Self> {
         let mut metadata = Map::from_iter([("format".to_owned(), json!("pt"))]);
         metadata.extend(notes.iter().map(|(key, note)| (key.to_string(), json!(note))));
         metadata.insert(checksum::NOTE.into(), json!("0".repeat(checksum::NOTE_LENGTH)));
         let mut header = Map::from_iter([("__metadata__".to_owned(), metadata.into())]);
-        let mut elements = 0;
-        for (name, shape) in tensors {
-            let start = elements;
-            elements += shape.iter().product::<usize>();
-            let offsets = [start, elements].map(|offset| offset * dtype.bytes());
-            let entry = json!({ "dtype": type_name, "shape": shape, "data_offsets": offsets });
-            header.insert(name.clone(), entry);
+        let mut end = 0;
+        for tensor in tensors {
+            let offsets = [end, end + tensor.bytes()];
+            end = offsets[1];
+            let entry = json!({ "dtype": tensor.type_name, "shape": tensor.shape, "data_offsets": offsets });
+            header.insert(tensor.name.clone(), entry);
         }
         let mut header = serde_json::to_vec(&header)?;
         header.resize(header.len().next_multiple_of(8), b' ');
         let mut file = PendingFile::create(path)?;
         file.write(&(header.len() as u64).to_le_bytes())?;
         file.write(&header)?;
-        Ok(Self { file, header, values: blake3::Hasher::new(), dtype, left: elements })
+        Ok(Self { file, header, values: blake3::Hasher::new(), dtype: DType::F32, bytes_left: end })
     }
 
     /// Appends values of the tensor `name`, which must be finite once rounded.
     pub fn write(&mut self, name: &str, values: &[f32]) -> Result<()> {
-        self.left = self.left.checked_sub(values.len()).context("more values than tensors")?;
+        self.write_as(self.dtype, name, values)
+    }
+
+    pub(super) fn write_as(&mut self, dtype: DType, name: &str, values: &[f32]) -> Result<()> {
         for piece in values.chunks(PIECE) {
-            let bytes = self.dtype.encode(piece);
-            let dtype = self.dtype.name();
+            let bytes = dtype.encode(piece);
             ensure!(
-                all_finite(self.dtype, &bytes),
-                "{name} is not finite as {dtype}, so it was not saved"
+                all_finite(dtype, &bytes),
+                "{name} is not finite as {}, so it was not saved",
+                dtype.name()
             );
-            self.values.update(&bytes);
-            self.file.write(&bytes)?;
+            self.write_bytes(&bytes)?;
         }
         Ok(())
+    }
+
+    pub(super) fn write_bytes(&mut self, bytes: &[u8]) -> Result<()> {
+        self.bytes_left =
+            self.bytes_left.checked_sub(bytes.len()).context("more values than tensors")?;
+        self.values.update(bytes);
+        self.file.write(bytes)
     }
 
     /// Appends a tensor's part of a flat vector on the device.
@@ -84,7 +124,7 @@ impl TensorWriter {
     }
 
     pub fn finish(mut self) -> Result<()> {
-        ensure!(self.left == 0, "{} values were never written", self.left);
+        ensure!(self.bytes_left == 0, "{} bytes were never written", self.bytes_left);
         checksum::write_checksum(&mut self.header, self.values.finalize());
         self.file.rewrite(size_of::<u64>() as u64, &self.header)?;
         self.file.finish()

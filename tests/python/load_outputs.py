@@ -5,12 +5,14 @@ The argument is a JSON file that lists {model, batch}, each with any of {adapter
 
 import json
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
+from make_models import load as load_float32
+from make_models import logits_of
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
 
 
 def train(model: Any, records: Path, steps: int) -> None:
@@ -34,11 +36,8 @@ def train(model: Any, records: Path, steps: int) -> None:
 
 
 def load(check: dict[str, Any]) -> Any:
-    model: Any
-    model, report = AutoModelForCausalLM.from_pretrained(
-        check["model"], dtype=torch.float32, output_loading_info=True
-    )
-    assert not report["missing_keys"] and not report["unexpected_keys"], report
+    folder = Path(check["model"])
+    model = load_float32(folder, json.loads((folder / "config.json").read_text()))
     if check.get("rows"):
         model.resize_token_embeddings(check["rows"], mean_resizing=False)
     if check.get("adapter"):
@@ -51,7 +50,7 @@ def load(check: dict[str, Any]) -> Any:
 def mean_loss(model: Any, batch: Path) -> float:
     total, count = 0.0, 0
     for sequence in json.loads(batch.read_text())["sequences"]:
-        logits = model(torch.tensor([sequence["input_ids"]])).logits[0, :-1]
+        logits = logits_of(model, sequence["input_ids"])[:-1]
         labels = torch.tensor(sequence["labels"][1:])
         total += torch.nn.functional.cross_entropy(logits, labels, reduction="sum").item()
         count += int((labels != -100).sum())
@@ -59,6 +58,7 @@ def mean_loss(model: Any, batch: Path) -> float:
 
 
 def main() -> None:
+    warnings.filterwarnings("error", message=".*missing adapter keys")
     checks = json.loads(Path(sys.argv[1]).read_text())
     print(json.dumps([mean_loss(load(check), Path(check["batch"])) for check in checks]))
 

@@ -239,7 +239,10 @@ def gemma4_small(s: Sizes) -> Case:
     layers = [SLIDING, FULL, SLIDING, SLIDING, FULL]
     text = gemma4_text(s, "gemma4_text", layer_types=layers, num_hidden_layers=len(layers))
     text |= {"num_kv_shared_layers": 3, "use_double_wide_mlp": True}
-    text |= {"hidden_size_per_layer_input": s.value_head, "vocab_size_per_layer_input": VOCABULARY}
+    text |= {
+        "hidden_size_per_layer_input": 3 * s.hidden // 4,
+        "vocab_size_per_layer_input": VOCABULARY,
+    }
     name = "model.language_model.layers.2.self_attn.k_proj.weight"
     return Case(gemma4_wrapper(text), unused={name: (s.kv_heads * s.head, s.hidden)})
 
@@ -335,15 +338,21 @@ def randomize(model: Any) -> None:
             tensor.normal_(0, 1 / math.sqrt(tensor.shape[-1]))
         else:
             tensor.add_(0.2 * torch.randn(tensor.shape))
+    # Gemma 4 leaves the scale of the scores to this weight. At 1, they would magnify all rounding.
+    for module in model.get_decoder().modules():
+        if getattr(module, "scaling", None) == 1.0:
+            module.q_norm.weight.div_(math.sqrt(module.head_dim))
 
 
-def write_base(folder: Path, described: Case) -> None:
+def write_base(folder: Path, described: Case, resaved: bool) -> None:
+    """The config is spelled as its authors do, or if `resaved` as transformers does today."""
     text = json.dumps(described.config, indent=1) + "\n"
     (folder / "config.json").write_text(text)
     model = model_class(described.config)(transformers.AutoConfig.from_pretrained(folder))
     randomize(model)
     model.to(torch.bfloat16).save_pretrained(folder, save_original_format=not described.stacked)
-    (folder / "config.json").write_text(text)
+    if not resaved:
+        (folder / "config.json").write_text(text)
     (folder / "generation_config.json").unlink()
     tensors = load_file(folder / "model.safetensors")
     tensors |= {name: torch.randn(shape).bfloat16() for name, shape in described.unused.items()}
@@ -360,7 +369,9 @@ def load(folder: Path, config: Json) -> Any:
         experts_implementation="eager",
         output_loading_info=True,
     )
-    assert not report["missing_keys"], report
+    # transformers passes over GLM's extra layer only at the depths of the published models.
+    unexpected = [name for name in report["unexpected_keys"] if "eh_proj" not in name]
+    assert not report["missing_keys"] and not unexpected, report
     return model
 
 
@@ -432,14 +443,18 @@ def draw_batch(sizes: Sizes, rng: random.Random) -> list[Json]:
     return sequences
 
 
+def logits_of(model: Any, ids: list[int]) -> Any:
+    # A dynamic scaling keeps the longest length that it has seen, until it sees a short one.
+    model(input_ids=torch.tensor([[SPECIAL]]), use_cache=False)
+    return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
+
+
 def backward(model: Any, batch: list[Json]) -> tuple[float, Any]:
     """The mean loss over the target tokens, and the first sequence's logits."""
     targets = sum(label != -100 for sequence in batch for label in sequence["labels"][1:])
     total, all_logits = 0.0, []
     for sequence in batch:
-        # A dynamic scaling keeps the longest length that it has seen, until it sees a short one.
-        model(input_ids=torch.tensor([[SPECIAL]]), use_cache=False)
-        logits = model(input_ids=torch.tensor([sequence["input_ids"]]), use_cache=False).logits[0]
+        logits = logits_of(model, sequence["input_ids"])
         labels = torch.tensor(sequence["labels"][1:])
         loss = torch.nn.functional.cross_entropy(logits[:-1], labels, reduction="sum") / targets
         loss.backward()
@@ -470,7 +485,7 @@ def write_case(folder: Path, name: str, seed: int, vary: bool) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     torch.manual_seed(rng.getrandbits(32))
-    write_base(folder, described)
+    write_base(folder, described, resaved=vary)
     (folder / "batch.json").write_text(json.dumps({"sequences": batch}) + "\n")
 
     model = load(folder, described.config)

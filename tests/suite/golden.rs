@@ -112,11 +112,7 @@ fn every_family(mut device: Device, compute: DType, storage: Storage) -> Result<
 fn other_sizes(mut device: Device) -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let seed = std::env::var("TRAINER_SEED").unwrap_or("1".into());
-    let is_scripted = |name: &&str| {
-        let numbers = read_json::<Value>(&case(name).join("expected.json"));
-        numbers.is_ok_and(|numbers| numbers.get("base_grad_norms").is_some())
-    };
-    let names = Vec::from_iter(cases().filter(is_scripted));
+    let names = Vec::from_iter(scripted_cases());
     let flags = names.iter().copied().chain(["--vary", "--seed", &seed, "--output"]).map(Path::new);
     python("make_models.py", &Vec::from_iter(flags.chain([scratch.path()])));
     names.iter().try_for_each(|&name| {

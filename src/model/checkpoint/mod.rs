@@ -251,6 +251,31 @@ impl StoredTensor<'_> {
         }
     }
 
+    /// The name of its type in a safetensors file and the bytes of a value, even if no operation
+    /// takes that type.
+    pub fn raw_type(&self) -> (&str, usize) {
+        let bytes = (self.entry.bytes.end - self.entry.bytes.start) as usize;
+        match &self.entry.dtype {
+            Ok(dtype) => (safetensors_name(*dtype), dtype.bytes()),
+            Err(name) => (name, bytes / self.elements().max(1)),
+        }
+    }
+
+    /// Hands over its bytes as they are, a piece at a time.
+    pub fn copy(&self, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        const PIECE_BYTES: usize = 1 << 20;
+        if self.entry.strides.is_some() {
+            return take(&self.bytes()?);
+        }
+        let length = self.elements() * self.raw_type().1;
+        let mut piece = vec![0; PIECE_BYTES.min(length)];
+        (0..length).step_by(PIECE_BYTES).try_for_each(|offset| {
+            piece.truncate(length - offset);
+            self.read_at(offset, &mut piece)?;
+            take(&piece)
+        })
+    }
+
     /// Checks that it holds floats in this shape, and gives their type.
     pub fn expect(&self, shape: &[usize]) -> Result<DType> {
         let found = self.shape();
@@ -327,6 +352,16 @@ impl StoredTensor<'_> {
             gathered.extend_from_slice(&span[position * width..][..width]);
         }
         Ok(self.gathered.get_or_init(|| gathered))
+    }
+}
+
+pub fn safetensors_name(dtype: DType) -> &'static str {
+    match dtype {
+        DType::F32 => "F32",
+        DType::Bf16 => "BF16",
+        DType::F16 => "F16",
+        DType::U32 => "U32",
+        DType::U8 => "U8",
     }
 }
 

@@ -11,8 +11,7 @@ use crate::model::{Architecture, LinearModule, Modules};
 pub const FAMILY: Family = Family { model_type: "llama", classes: &["LlamaForCausalLM"], describe };
 
 pub fn describe(config: &Config) -> Result<Architecture> {
-    let attention = config.flag("attention_bias", false)?;
-    let biases = Biases { qkv: attention, output: attention, mlp: config.flag("mlp_bias", false)? };
+    let biases = Biases { mlp: config.flag("mlp_bias", false)?, ..Biases::of_attention(config)? };
     decoder(config, "LLaMA", biases)
 }
 
@@ -21,6 +20,14 @@ pub struct Biases {
     pub qkv: bool,
     pub output: bool,
     pub mlp: bool,
+}
+
+impl Biases {
+    /// `attention_bias`, for all four of attention's projections.
+    pub fn of_attention(config: &Config) -> Result<Self> {
+        let bias = config.flag("attention_bias", false)?;
+        Ok(Self { qkv: bias, output: bias, mlp: false })
+    }
 }
 
 /// The decoder under transformers' keys and module names.
@@ -36,6 +43,17 @@ pub fn with_positions(
     positions: impl FnOnce(usize) -> Result<Positions>,
 ) -> Result<Architecture> {
     config.only("hidden_act", "silu")?;
+    with_activation(config, family, biases, positions, Activation::SwiGlu)
+}
+
+/// The same for a family that reads its MLP's `activation` itself.
+pub fn with_activation(
+    config: &Config,
+    family: &'static str,
+    biases: Biases,
+    positions: impl FnOnce(usize) -> Result<Positions>,
+    activation: Activation,
+) -> Result<Architecture> {
     let hidden = config.size("hidden_size")?;
     let width = config.size("intermediate_size")?;
     let count = config.layer_count("num_hidden_layers")?;
@@ -45,22 +63,14 @@ pub fn with_positions(
         Some(_) => config.size("head_dim")?,
         None => even_share(hidden, heads)?,
     };
-    let attention = SelfAttention::new(
-        HeadLayout { heads, kv_heads, size, interleaved: false },
-        positions(size)?,
-        vec![
-            LinearModule::new("self_attn.q_proj", heads * size, hidden, biases.qkv),
-            LinearModule::new("self_attn.k_proj", kv_heads * size, hidden, biases.qkv),
-            LinearModule::new("self_attn.v_proj", kv_heads * size, hidden, biases.qkv),
-        ],
-        LinearModule::new("self_attn.o_proj", hidden, heads * size, biases.output),
-    );
+    let layout = HeadLayout { heads, kv_heads, size, interleaved: false };
+    let attention = attention(hidden, layout, positions(size)?, biases);
     let mlp = Mlp {
         up: vec![
             LinearModule::new("mlp.gate_proj", width, hidden, biases.mlp),
             LinearModule::new("mlp.up_proj", width, hidden, biases.mlp),
         ],
-        activation: Activation::SwiGlu,
+        activation,
         down: LinearModule::new("mlp.down_proj", hidden, width, biases.mlp),
     };
     let modules = Modules {
@@ -76,6 +86,23 @@ pub fn with_positions(
         context: context(config)?,
         ..Architecture::new(family, config.size("vocab_size")?, hidden, layers, modules)
     })
+}
+
+pub fn attention(
+    hidden: usize,
+    heads: HeadLayout,
+    positions: Positions,
+    biases: Biases,
+) -> SelfAttention {
+    let of_queries = heads.heads * heads.size;
+    let of_keys = heads.kv_heads * heads.size;
+    let qkv = vec![
+        LinearModule::new("self_attn.q_proj", of_queries, hidden, biases.qkv),
+        LinearModule::new("self_attn.k_proj", of_keys, hidden, biases.qkv),
+        LinearModule::new("self_attn.v_proj", of_keys, hidden, biases.qkv),
+    ];
+    let output = LinearModule::new("self_attn.o_proj", hidden, of_queries, biases.output);
+    SelfAttention::new(heads, positions, qkv, output)
 }
 
 pub fn context(config: &Config) -> Result<usize> {
@@ -98,6 +125,8 @@ pub fn joined(name: &'static str, parts: &[LinearModule]) -> LinearModule {
 
 /// What most families call the norms before attention and before the MLP.
 pub const NORMS: [&str; 2] = ["input_layernorm", "post_attention_layernorm"];
+/// And those over each query head and each key head.
+pub const HEAD_NORMS: [&str; 2] = ["self_attn.q_norm", "self_attn.k_norm"];
 
 pub fn layer(norms: [&'static str; 2], attention: SelfAttention, mlp: Mlp) -> Vec<Block> {
     vec![

@@ -4,22 +4,33 @@ mod baichuan;
 mod chatglm;
 mod chatglm_6b;
 mod experts;
+mod gemma2;
+mod gemma3;
+mod gemma4;
+mod gemma4_unified;
 mod glm;
 mod glm4;
+mod glm4_moe;
 mod internlm3;
 mod layer_types;
 mod llama;
 mod ministral;
+mod ministral3;
 mod mistral;
+mod mistral3;
 mod mixtral;
 mod phi3;
 mod qwen;
 mod qwen2;
 mod qwen2_moe;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_5_moe;
 mod qwen3_moe;
+mod qwen3_next;
 mod rotary;
 mod smollm3;
+mod wrapper;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -36,35 +47,58 @@ struct Family {
 const FAMILIES: &[Family] = &[
     baichuan::FAMILY,
     chatglm::FAMILY,
-    glm::FAMILY,
+    gemma2::FAMILY,
+    gemma3::FAMILY,
+    gemma3::TEXT,
+    gemma4::FAMILY,
+    gemma4::TEXT,
+    gemma4_unified::FAMILY,
+    gemma4_unified::TEXT,
     glm4::FAMILY,
+    glm4_moe::FAMILY,
+    glm::FAMILY,
     internlm3::FAMILY,
     llama::FAMILY,
+    ministral3::FAMILY,
     ministral::FAMILY,
+    mistral3::FAMILY,
     mistral::FAMILY,
     mixtral::FAMILY,
     phi3::FAMILY,
-    qwen::FAMILY,
     qwen2::FAMILY,
     qwen2_moe::FAMILY,
     qwen3::FAMILY,
+    qwen3_5::FAMILY,
+    qwen3_5::TEXT,
+    qwen3_5_moe::FAMILY,
+    qwen3_5_moe::TEXT,
     qwen3_moe::FAMILY,
+    qwen3_next::FAMILY,
+    qwen::FAMILY,
     smollm3::FAMILY,
 ];
 
-pub(super) fn describe(config: &Config) -> Result<Architecture> {
-    let known = Vec::from_iter(FAMILIES.iter().map(|family| family.model_type)).join(", ");
-    let model_type: String = config.required("model_type")?;
-    let family = FAMILIES.iter().find(|family| family.model_type == model_type);
-    let family = family.with_context(|| {
+fn listed(families: &[Family]) -> String {
+    Vec::from_iter(families.iter().map(|family| family.model_type)).join(", ")
+}
+
+fn find<'a>(families: &'a [Family], model_type: &str) -> Result<&'a Family> {
+    families.iter().find(|family| family.model_type == model_type).with_context(|| {
+        let known = listed(families);
         format!("the model type \"{model_type}\" is not supported; the known ones are {known}")
-    })?;
+    })
+}
+
+pub(super) fn describe(config: &Config) -> Result<Architecture> {
+    let model_type: String = config.required("model_type")?;
+    let family = find(FAMILIES, &model_type)?;
     for class in config.get::<Vec<String>>("architectures")?.unwrap_or_default() {
         ensure!(
             family.classes.iter().any(|ours| ours.eq_ignore_ascii_case(&class)),
             "the architecture \"{class}\" is not supported; a {model_type} model must be {}, and \
-             the known model types are {known}",
-            family.classes.join(" or ")
+             the known model types are {}",
+            family.classes.join(" or "),
+            listed(FAMILIES)
         );
     }
     let prequantized = config.section("quantization_config")?.as_ref().map(prequantized);

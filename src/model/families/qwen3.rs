@@ -9,11 +9,9 @@ use crate::model::config::Config;
 pub const FAMILY: Family = Family { model_type: "qwen3", classes: &["Qwen3ForCausalLM"], describe };
 
 pub fn describe(config: &Config) -> Result<Architecture> {
-    let bias = config.flag("attention_bias", false)?;
-    let biases = llama::Biases { qkv: bias, output: bias, mlp: false };
-    let mut architecture = llama::decoder(config, "Qwen3", biases)?;
+    let mut architecture = llama::decoder(config, "Qwen3", llama::Biases::of_attention(config)?)?;
     for attention in architecture.attentions_mut() {
-        attention.head_norms = Some(["self_attn.q_norm", "self_attn.k_norm"]);
+        attention.head_norms = Some(llama::HEAD_NORMS);
     }
     qwen2::with_windows(config, architecture)
 }

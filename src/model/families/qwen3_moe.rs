@@ -16,6 +16,8 @@ fn describe(config: &Config) -> Result<Architecture> {
         "num_key_value_heads": 4, "max_position_embeddings": 32_768, "num_experts_per_tok": 8,
         "layer_types": kinds,
     }));
+    // Qwen3-Coder says so, and the others have the norms too.
+    config.only("use_qk_norm", true)?;
     let mut architecture = Architecture { family: "Qwen3-MoE", ..qwen3::describe(config)? };
     experts::add_qwen(config, &mut architecture, false)?;
     Ok(architecture)

@@ -48,14 +48,17 @@ pub struct Rope {
 }
 
 impl Rope {
-    /// `rope_scaling` takes the place of `rope_parameters`, but for its θ.
     pub fn read(config: &Config) -> Result<Self> {
         let theta = config.positive("rope_theta", Some(10_000.0))?;
-        let newer =
-            Self::new(config, "rope_parameters", config.section("rope_parameters")?, theta)?;
+        Self::new(config, "rope_parameters", config.section("rope_parameters")?, theta)?
+            .or_older(config)
+    }
+
+    /// `rope_scaling` takes the place of `rope_parameters`, but for its θ.
+    pub fn or_older(self, config: &Config) -> Result<Self> {
         match config.section("rope_scaling")? {
-            Some(older) => Self::new(config, "rope_scaling", Some(older), newer.theta),
-            None => Ok(newer),
+            Some(older) => Self::new(config, "rope_scaling", Some(older), self.theta),
+            None => Ok(self),
         }
     }
 

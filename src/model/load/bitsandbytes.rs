@@ -7,6 +7,7 @@ use serde::Deserialize;
 use crate::backend::nf4::{BLOCK, GROUP, LEVELS, Nf4Weight, Scales};
 use crate::backend::{Device, Matrix};
 use crate::model::checkpoint::{StoredTensor, TensorFiles, all_finite};
+use crate::model::{BaseTensor, Role, parent_name};
 
 /// The name of the tensor that describes a quantised one.
 pub fn state_name(weight: &str) -> String {
@@ -21,6 +22,27 @@ struct State {
     nested_offset: Option<f32>,
 }
 
+impl State {
+    fn parse(bytes: &[u8], of: &StoredTensor<'_>) -> Result<Self> {
+        serde_json::from_slice(bytes)
+            .with_context(|| format!("the quantisation state of {of} is damaged"))
+    }
+}
+
+/// The matrix that the tensor `name` stands for, if it is quantised.
+pub fn matrix(checkpoint: &TensorFiles, name: &str) -> Result<Option<BaseTensor>> {
+    let Some(state) = checkpoint.find(&state_name(name)) else { return Ok(None) };
+    let stored = checkpoint.get(name)?;
+    let codes = 2 * stored.elements() * stored.raw_type().1;
+    match State::parse(&state.bytes()?, &stored)?.shape[..] {
+        [rows, cols] if (1..=codes).contains(&rows.saturating_mul(cols)) => {
+            let module = parent_name(name).to_owned();
+            Ok(Some(BaseTensor { module, role: Role::Linear, layer: None, rows, cols }))
+        }
+        _ => bail!("the quantisation state of {stored} gives a shape that its codes do not have"),
+    }
+}
+
 /// Fills `weight`, and returns it with its offset. All that is read goes into `checksum`.
 pub fn load(
     device: &mut Device,
@@ -32,8 +54,7 @@ pub fn load(
     let stored = checkpoint.get(name)?;
     let state = checkpoint.get(&state_name(name))?.bytes()?;
     checksum.update(&state);
-    let state: State = serde_json::from_slice(&state)
-        .with_context(|| format!("the quantisation state of {stored} is damaged"))?;
+    let state = State::parse(&state, &stored)?;
     let found = &state.shape;
     let shape = [weight.rows, weight.cols];
     ensure!(*found == shape, "{stored} has the shape {found:?}, but the config implies {shape:?}");

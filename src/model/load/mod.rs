@@ -2,6 +2,7 @@
 
 mod base;
 mod bitsandbytes;
+mod prefix;
 mod random;
 mod scales;
 mod stacks;
@@ -12,6 +13,7 @@ use std::path::Path;
 use anyhow::Result;
 
 pub use base::BaseWeights;
+pub use prefix::TextPrefix;
 pub use stacks::{ExpertLayout, MIXTRAL_BLOCK};
 
 use super::arena::DeviceArena;

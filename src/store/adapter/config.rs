@@ -8,7 +8,9 @@ use serde_json::{Map, Value, json};
 
 use super::{experts, table_factors};
 use crate::args::{self, Setting};
-use crate::model::{Architecture, Lora, Role, TrainedTokens, is_off, picks, short_name};
+use crate::model::{
+    Architecture, BaseTensor, Lora, Role, TrainedTokens, is_off, picks, short_name,
+};
 
 /// The model that an adapter belongs to.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -164,7 +166,18 @@ pub(super) fn to_json(lora: &Lora, architecture: &Architecture, origin: &Origin)
     }
     let modules = &architecture.modules;
     let TrainedTokens { embedding, head } = &lora.tokens;
+    // A vision tower has a `q_proj` and norms too, so in a wrapper each module is named in full.
+    let in_full = |wanted: &dyn Fn(&BaseTensor) -> bool| {
+        let mut modules =
+            Vec::from_iter(architecture.tensors().into_iter().filter(wanted).map(|it| it.module));
+        modules.dedup();
+        modules
+    };
+    if architecture.is_wrapped() && !lora.modules_to_save.is_empty() {
+        config["modules_to_save"] = in_full(&|tensor| lora.saves(tensor)).into();
+    }
     let mut targets = match architecture.routed().next() {
+        _ if architecture.is_wrapped() => in_full(&|it| it.role == Role::Linear && lora.adapts(it)),
         Some(_) => experts::spelled_out(lora, architecture, |role| role == Role::Linear),
         None => lora.target_names(architecture),
     };

@@ -1,6 +1,6 @@
 //! Reads a PEFT adapter, and accounts for every tensor in it.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,7 +13,7 @@ use crate::model::checkpoint::{StoredTensor, TensorFiles};
 use crate::model::hub::{ADAPTER_CONFIG, ADAPTER_FILES};
 use crate::model::{
     Architecture, BaseTensor, Lora, MIXTRAL_BLOCK, Model, Part, Role, Spec, Storage, Trained,
-    TrainedTensor, picks, read_json, short_name,
+    TrainedTensor, picks, read_json, short_name, without_wrapper,
 };
 use crate::store::checksum;
 use crate::text::Template;
@@ -41,15 +41,26 @@ impl TokenRow {
     }
 }
 
-/// Releases of PEFT differ in how much of their wrappers' names they leave in a key. `None` is the
-/// untrained original of a saved module.
+/// Releases of PEFT differ in how much of their wrappers' names they leave in a key, and an
+/// image-and-text model has several classes. `None` is the untrained original of a saved module.
 fn current_name(stored: &str) -> Option<String> {
     let wrappers = ["default", "modules_to_save"];
     let parts: Vec<_> = stored.split('.').filter(|part| !wrappers.contains(part)).collect();
     let name = parts.join(".").replace("lora_magnitude_vector.weight", "lora_magnitude_vector");
     let name =
         name.replace("token_adapter.base_layer.", "").replace(MIXTRAL_BLOCK[0], MIXTRAL_BLOCK[1]);
-    (!parts.contains(&"original_module")).then_some(name)
+    (!parts.contains(&"original_module")).then(|| without_wrapper(&name))
+}
+
+/// Names that pick exactly the `chosen` among `all`, without their paths where that is so.
+fn shortened<'a>(chosen: impl Iterator<Item = &'a BaseTensor>, all: &[BaseTensor]) -> Vec<String> {
+    let chosen: BTreeSet<&str> = chosen.map(|tensor| tensor.module.as_str()).collect();
+    let others = all.iter().filter(|tensor| !chosen.contains(tensor.module.as_str()));
+    let ambiguous: BTreeSet<&str> = others.map(|tensor| short_name(&tensor.module)).collect();
+    let spell = |&module: &&'a str| {
+        Some(short_name(module)).filter(|it| !ambiguous.contains(it)).unwrap_or(module)
+    };
+    BTreeSet::from_iter(chosen.iter().map(spell)).into_iter().map(str::to_owned).collect()
 }
 
 impl SavedAdapter {
@@ -118,7 +129,7 @@ impl SavedAdapter {
     }
 
     pub(super) fn named(&self, name: &str) -> Option<StoredTensor<'_>> {
-        self.checkpoint.find(self.names.get(name)?)
+        self.checkpoint.find(self.names.get(&without_wrapper(name))?)
     }
 
     /// The number of rows in its saved embedding or head.
@@ -195,9 +206,15 @@ impl SavedAdapter {
         // PEFT lets a list name modules that only other models have.
         let here = |name: &String| tensors.iter().any(|tensor| picks(name, &tensor.module));
         let stacks = tensors.iter().filter(|tensor| self.stack_factors(tensor).is_some());
+        // The list may spell its names for another of a wrapped model's classes.
+        let in_wrapper = architecture.is_wrapped()
+            || self.checkpoint.names().any(|name| without_wrapper(name) != name);
         // What a list means for experts depends on the release of transformers.
         let targets = match config.target_list()?.filter(|_| architecture.routed().next().is_none())
         {
+            _ if in_wrapper && architecture.routed().next().is_none() => {
+                shortened(having(Part::LoraA), &tensors)
+            }
             Some(names) => names.into_iter().filter(here).collect(),
             None => having(Part::LoraA).chain(stacks).map(|tensor| tensor.module.clone()).collect(),
         };
@@ -263,6 +280,7 @@ impl SavedAdapter {
             expected.insert(Part::Tokens.peft_name(table));
             expected.extend(self.factor_names(table));
         }
+        let expected: HashSet<_> = expected.iter().map(|name| without_wrapper(name)).collect();
         if let Some((_, name)) = self.names.iter().find(|(name, _)| !expected.contains(*name)) {
             bail!("its tensor {name} belongs to no module that it adapts or saves");
         }
@@ -281,7 +299,7 @@ impl SavedAdapter {
     /// The names of the table's LoRA factors that the file has.
     fn factor_names(&self, table: &BaseTensor) -> impl Iterator<Item = String> {
         let names = table_factors::contents(table, 0).map(|(name, _)| name);
-        names.into_iter().filter(|name| self.names.contains_key(name))
+        names.into_iter().filter(|name| self.named(name).is_some())
     }
 
     /// Puts its values into a model that was allocated for `self.lora`, and has just been loaded.

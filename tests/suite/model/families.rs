@@ -53,6 +53,27 @@ fn what_is_not_implemented_is_refused_by_name() {
         ("llama3", quantized(json!({"load_in_8bit": true})), &["load_in_8bit"]),
         ("llama3", quantized(json!({"load_in_4bit": true})), &["fp4"]),
         ("mistral", json!({"num_local_experts": 8}), &["num_local_experts"]),
+        ("gemma2", json!({"use_bidirectional_attention": true}), &["use_bidirectional_attention"]),
+        ("gemma2", json!({"hidden_activation": "gelu"}), &["hidden_activation"]),
+        ("gemma3", json!({"text_config": null}), &["text_config", "missing"]),
+        (
+            "gemma3",
+            json!({"text_config": {"model_type": "llama"}}),
+            &["text_config", "gemma3_text"],
+        ),
+        ("gemma3", json!({"text_config": {"attention_dropout": 0.1}}), &["text_config", "dropout"]),
+        (
+            "gemma4-e",
+            json!({"text_config": {"num_kv_shared_layers": 28}}),
+            &["full_attention", "reuse"],
+        ),
+        ("gemma4-e", json!({"text_config": {"use_bidirectional_attention": "all"}}), &["all"]),
+        (
+            "gemma4-e",
+            json!({"text_config": {"per_layer_config": {"1": {"skip": true}}}}),
+            &["skip"],
+        ),
+        ("qwen3-next", json!({"linear_num_value_heads": 3}), &["3"]),
         ("qwen1", json!({"rotary_pct": 0.25}), &["rotary_pct"]),
         ("chatglm2-6b", json!({"quantization_bit": 4}), &["quantization_bit"]),
         ("chatglm2-6b", json!({"pre_seq_len": 128}), &["pre_seq_len"]),
@@ -155,7 +176,7 @@ fn real_configs_are_recognised() -> Result<()> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(4), ..Default::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(4), cases: 1024, ..Default::default() })]
 
     #[test]
     fn an_odd_value_is_refused_or_gives_a_model_that_can_be_planned(
@@ -167,8 +188,16 @@ proptest! {
         ]),
     ) {
         let config: serde_json::Map<String, Value> = read_json(&case(name).join("config.json")).unwrap();
-        let key = *key.get(&config.keys().collect::<Vec<_>>());
-        if let Ok(architecture) = altered(name, json!({ key: value })) {
+        let text = config.get("text_config").and_then(Value::as_object);
+        let key = *key.get(&text.unwrap_or(&config).keys().collect::<Vec<_>>());
+        let changes = match text.cloned() {
+            Some(mut text) => {
+                text.insert(key.clone(), value);
+                json!({ "text_config": text })
+            }
+            None => json!({ key: value }),
+        };
+        if let Ok(architecture) = altered(name, changes) {
             let spec = Spec { storage: NF4, ..spec(Trained::Adapter(lora(&[]))) };
             prop_assert!(Model::allocate(&mut Device::dry(), architecture, &spec).is_ok());
         }

@@ -20,11 +20,15 @@ fn cached_logits_match(
         load_adapted(device, &case(name), &case(name).join("adapter"), DType::F32, storage)?;
     let mut generator = Generator::allocate(device, &model, 400)?;
     let mut rotary_length = 0;
+    let mut length = 0;
     let mut compare = |device: &mut Device, ids: &[u32], reused: usize| {
         // Other frequencies make every key another.
         let before =
             std::mem::replace(&mut rotary_length, model.architecture.rotary_length(ids.len()));
-        let reused = if before == rotary_length { reused } else { 0 };
+        // Nor can linear attention's state be taken back.
+        let continues = std::mem::replace(&mut length, ids.len()) == reused;
+        let rewinds = !continues && model.architecture.delta_layout().is_some();
+        let reused = if before == rotary_length && !rewinds { reused } else { 0 };
         assert_eq!(generator.reusable(&model, ids), reused, "{name}");
         let whole = logits(device, &model, ids)?;
         let expected = &whole[whole.len() - model.architecture.vocabulary..];

@@ -97,3 +97,17 @@ fn a_wrong_name_or_token_is_explained() -> Result<()> {
     assert!(!format!("{denied:?}").contains("hf_wrong"));
     Ok(())
 }
+
+#[test]
+fn an_image_and_text_model_comes_with_its_processors_settings() -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let repository = copy(&case("gemma3"))?;
+    std::fs::write(
+        repository.path().join("processor_config.json"),
+        r#"{"processor_class": "Any"}"#,
+    )?;
+    let hub = Hub::serve(repository.path());
+    assert_ends(&hub.merge(scratch.path(), "gemma3", "owner/model", &[])?, 0, "Wrote");
+    assert_eq!(hub.downloads(), ["config.json", "model.safetensors", "processor_config.json"]);
+    Ok(())
+}

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod checkpoints;
+mod commands;
 mod delta;
 mod experts;
 mod families;
@@ -13,3 +14,4 @@ mod sharing;
 mod spare_memory;
 pub mod support;
 mod trained;
+mod wrappers;

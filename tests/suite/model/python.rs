@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 use trainer::backend::DType;
 use trainer::model::{Architecture, Lora, Spec, Trained};
 use trainer::store::adapter::SavedAdapter;
@@ -97,6 +97,11 @@ fn every_kind_of_output_gives_our_loss_in_python() -> Result<()> {
         }));
     }
 
+    assert_same_losses(&checks)
+}
+
+fn assert_same_losses(checks: &[Value]) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
     let list = scratch.path().join("checks.json");
     std::fs::write(&list, json!(checks).to_string())?;
     let losses = python("load_outputs.py", &[&list]);
@@ -105,4 +110,43 @@ fn every_kind_of_output_gives_our_loss_in_python() -> Result<()> {
         assert!((ours - theirs).abs() <= 2e-5, "Python computes {theirs} for {check}");
     }
     Ok(())
+}
+
+#[test]
+#[ignore = "needs PEFT and transformers in TRAINER_PYTHON"]
+fn every_familys_adapter_and_merged_model_load_on_the_class_that_it_names() -> Result<()> {
+    let device = &mut cpu();
+    let scratch = tempfile::tempdir()?;
+    let mut bases = Vec::from_iter(scripted_cases().map(|name| (name, case(name))));
+    // bitsandbytes quantises the vision tower too, which the merged model has in 16 bits again.
+    let quantized = scratch.path().join("4-bit");
+    python("save_in_4bit.py", &[&case("ministral3"), &quantized]);
+    bases.push(("ministral3", quantized));
+
+    let mut checks = Vec::new();
+    for (index, (name, base)) in bases.into_iter().enumerate() {
+        let architecture = Architecture::read(&base)?;
+        let mut with_tokens = lora(&["norm"]);
+        with_tokens.train_token(&architecture, records(name)?[0].input_ids[4]);
+        let others = [Lora { dora: true, ..lora(&[]) }, lora(&["lm_head"])];
+        for lora in [with_tokens, others[index % 2].clone()] {
+            let (model, adapter) = saved_adapter(device, &base, &spec(Trained::Adapter(lora)))?;
+            let loss = step(device, &model, &records(name)?)?.loss;
+            let kept = scratch.path().join(format!("adapter{}", checks.len()));
+            std::fs::rename(adapter.path(), &kept)?;
+            let merged = tempfile::tempdir_in(scratch.path())?.keep();
+            Merge::prepare(SavedAdapter::open(&kept)?, &base, None)?.write(
+                device,
+                &merged,
+                DType::F32,
+                |_| {},
+            )?;
+            let batch = case(name).join("batch.json");
+            checks.push(json!({"model": merged, "batch": batch, "loss": loss}));
+            if architecture.prequantized.is_none() {
+                checks.push(json!({"model": base, "adapter": kept, "batch": batch, "loss": loss}));
+            }
+        }
+    }
+    assert_same_losses(&checks)
 }

@@ -28,13 +28,21 @@ pub const CASES: &[&str] = &[
     "chatglm2-6b",
     "chatglm2-6b-32k",
     "chatglm3-6b-32k",
+    "gemma2",
+    "gemma3",
+    "gemma3-text",
+    "gemma4-e",
+    "gemma4-moe",
+    "gemma4-unified",
     "glm-edge",
     "glm4",
     "glm4-0414",
+    "glm4-moe",
     "internlm3",
     "llama2",
     "llama3",
     "ministral",
+    "ministral3",
     "mistral",
     "mixtral",
     "phi3",
@@ -43,7 +51,10 @@ pub const CASES: &[&str] = &[
     "qwen2-moe",
     "qwen3",
     "qwen3-moe",
+    "qwen3-next",
     "qwen3-yarn",
+    "qwen3.5",
+    "qwen3.5-moe",
     "smollm3",
 ];
 
@@ -53,6 +64,14 @@ pub fn cases() -> impl Iterator<Item = &'static str> {
     let is_chosen =
         move |name: &&str| chosen.as_ref().is_none_or(|it| it.split(',').any(|it| it == *name));
     CASES.iter().copied().filter(is_chosen)
+}
+
+/// Those that `make_models.py` wrote, which transformers can load.
+pub fn scripted_cases() -> impl Iterator<Item = &'static str> {
+    cases().filter(|name| {
+        let numbers = read_json::<Value>(&case(name).join("expected.json"));
+        numbers.is_ok_and(|numbers| numbers.get("base_grad_norms").is_some())
+    })
 }
 
 pub const NF4: Storage = Storage::Nf4 { double: true };

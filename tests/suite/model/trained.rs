@@ -19,7 +19,10 @@ fn full_gradients_are_the_slopes_of_the_loss() -> Result<()> {
     for name in cases() {
         let (device, records) = (&mut cpu(), &records(name)?[..1]);
         let model = load(device, &case(name), &spec(Trained::Everything))?;
-        assert_eq!(model.trainable.count(), model.architecture.parameters());
+        let mut buffers = model.architecture.tensors();
+        buffers.retain(|tensor| matches!(tensor.role, Parameter { is_buffer: true, .. }));
+        let untrained: usize = buffers.iter().map(|tensor| tensor.rows * tensor.cols).sum();
+        assert_eq!(model.trainable.count() + untrained, model.architecture.parameters());
         let (values, gradients) =
             (model.trainable.values(device)?, step(device, &model, records)?.gradients);
         for role in [Embedding, Head, Linear, Bias, NormWeight, NormBias] {
