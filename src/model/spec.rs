@@ -123,7 +123,9 @@ impl Lora {
 
     /// Whether the tensor is trained in full and saved with the adapter.
     pub fn saves(&self, tensor: &BaseTensor) -> bool {
-        !tensor.is_loose()
+        // PEFT saves a module's buffers with it, such as a router's bias. They get no gradient.
+        let is_buffer = matches!(tensor.role, Role::Parameter { is_buffer: true, .. });
+        (is_buffer || !tensor.is_loose())
             && tensor.stack().is_none()
             && self.modules_to_save.iter().any(|name| picks(name, &tensor.module))
     }

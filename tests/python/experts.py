@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from bitsandbytes import functional as bnb
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM
 
 
 def quantize(model: Path, folder: Path) -> None:
@@ -37,7 +37,8 @@ def quantize(model: Path, folder: Path) -> None:
 def load(entry: dict[str, Any]) -> Any:
     if "quantized" in entry:
         quantize(Path(entry["model"]), Path(entry["quantized"]))
-    base = AutoModelForCausalLM.from_pretrained(
+    named = transformers.AutoConfig.from_pretrained(entry["model"]).architectures[0]
+    base = getattr(transformers, named).from_pretrained(
         entry["model"], dtype=torch.float32, experts_implementation="eager"
     )
     if not entry.get("lora"):

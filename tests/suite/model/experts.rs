@@ -97,6 +97,11 @@ fn experts_and_routers_are_adapted_only_by_name() -> Result<()> {
     );
     assert_eq!(modules("qwen2-moe", on("shared_expert.up_proj"))?, ["mlp.shared_expert.up_proj 4"]);
 
+    assert_eq!(
+        modules("gemma4-moe", on("up_proj,down_proj"))?,
+        ["mlp.up_proj 4", "mlp.down_proj 4"]
+    );
+
     assert_refused(planned("qwen3-moe", on("up_proj")), &["up_proj alone", "name both"]);
     assert_refused(planned("qwen3-moe", on("expert")), &["matches nothing", "experts, router"]);
     for targets in ["experts", "gate"] {
@@ -122,7 +127,7 @@ fn a_config_that_cannot_route_is_refused() -> Result<()> {
 }
 
 /// Targets whose adapters PEFT stores in different ways.
-fn varied_targets() -> [(&'static str, Lora); 7] {
+fn varied_targets() -> [(&'static str, Lora); 11] {
     [
         ("qwen3-moe", Lora { dropout: 0.1, ..on("experts,router,q_proj") }),
         ("qwen3-moe", on("gate_up_proj")),
@@ -131,6 +136,10 @@ fn varied_targets() -> [(&'static str, Lora); 7] {
         ("qwen2-moe", lora(&[])),
         ("qwen2-moe", Lora { dora: true, ..lora(&[]) }),
         ("qwen2-moe", on("gate_proj,up_proj,down_proj,shared_expert_gate")),
+        ("glm4-moe", on("router,down_proj")),
+        ("glm4-moe", Lora { modules_to_save: vec!["gate".into()], ..lora(&[]) }),
+        ("gemma4-moe", on("router,experts.down_proj,gate_proj")),
+        ("qwen3.5-moe", on("experts,gate,down_proj")),
     ]
 }
 
@@ -278,8 +287,12 @@ fn only_the_chosen_experts_count_as_useful_work() -> Result<()> {
 /// A copy of a case with a strong auxiliary loss, and with its batch as a data file.
 fn balanced(name: &str) -> Result<TempDir> {
     let folder = copy(&case(name))?;
-    let change = json!({"output_router_logits": true, "router_aux_loss_coef": 2.0});
-    patch(&folder.path().join("config.json"), change)?;
+    let mut config: Value = read_json(&folder.path().join("config.json"))?;
+    let place = if config["text_config"].is_object() { "/text_config" } else { "" };
+    let text = config.pointer_mut(place).context("no config")?;
+    text["output_router_logits"] = true.into();
+    text["router_aux_loss_coef"] = 2.0.into();
+    fs::write(folder.path().join("config.json"), config.to_string())?;
     let batch: Value = read_json(&case(name).join("batch.json"))?;
     let lines = batch["sequences"].as_array().context("no sequences")?.iter();
     fs::write(
