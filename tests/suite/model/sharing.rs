@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use trainer::backend::{DType, Device};
+use trainer::model::decoder::Passes;
 use trainer::model::{Lora, Model, Spec, Trained};
 
 use super::support::*;
@@ -29,23 +30,44 @@ fn with_dropout() -> Lora {
 }
 
 fn compare(device: &mut Device, model: &Model, name: &str, tolerance: f64) -> Result<()> {
-    let mut records = related(name)?;
     let rotary_length = |record: &Record| model.architecture.rotary_length(record.input_ids.len());
-    if records.iter().any(|record| rotary_length(record) > 0) {
-        let mixed = batch(model, &records, None).sharing_prefixes();
-        ensure!(mixed.rows() == mixed.tokens(), "rows are shared across rotary frequencies");
-        records.retain(|record| rotary_length(record) == 0);
+    let records = related(name)?;
+    let mixed = batch(model, &records, None).sharing_prefixes();
+    let (short, long): (Vec<_>, Vec<_>) =
+        records.into_iter().partition(|it| rotary_length(it) == 0);
+    ensure!(
+        long.is_empty() || mixed.rows() == mixed.tokens(),
+        "rows are shared across frequencies"
+    );
+    compare_on(device, model, name, &short, tolerance)?;
+    // Under longrope, all long sequences rotate alike again.
+    if long.len() > 1 && long.iter().all(|it| rotary_length(it) == rotary_length(&long[0])) {
+        compare_on(device, model, name, &long, tolerance)?;
     }
-    let apart = batch(model, &records, Some(7));
+    device.clear()
+}
+
+/// The shared pass also recomputes its layers, or with DoRA keeps all that it can.
+fn compare_on(
+    device: &mut Device,
+    model: &Model,
+    name: &str,
+    records: &[Record],
+    tolerance: f64,
+) -> Result<()> {
+    let apart = batch(model, records, Some(7));
     let shared = apart.clone().sharing_prefixes();
     // ChatGLM-6B's prompt sees its own end, so equal prefixes have different activations.
     ensure!((shared.rows() < shared.tokens()) == (name != "chatglm-6b"), "{} rows", shared.rows());
-    let (expected, found) =
-        (step_on(device, model, &records, &apart)?, step_on(device, model, &records, &shared)?);
+    let keeps_outputs = model.spec.lora().is_some_and(|lora| lora.dora);
+    let recomputed = if keeps_outputs { 0 } else { model.architecture.layers.len() };
+    let expected = step_on(device, model, records, &apart)?;
+    let found =
+        step_with(device, model, records, &shared, Passes::Training { recomputed, keeps_outputs })?;
     ensure!((found.loss / expected.loss - 1.0).abs() < 1e-6, "the loss is {}", found.loss);
     let error = relative_error(&found.gradients, &expected.gradients);
     ensure!(error < tolerance, "the gradients are off by {error}");
-    device.clear()
+    Ok(())
 }
 
 #[test]
