@@ -47,6 +47,12 @@ fn so_do_those_of_dora_with_recomputed_layers() {
 }
 
 #[test]
+fn so_do_those_of_linear_attention() {
+    let model = crate::support::fixture("models/qwen3.5");
+    compare(&format!("--model_name_or_path {} --bf16 true", model.display()));
+}
+
+#[test]
 fn a_driver_that_refuses_graphs_costs_one_warning() {
     crate::support::needs_simulator!();
     let scratch = Scratch::new();
