@@ -19,7 +19,7 @@ use crate::report::Transfer;
 use crate::store::durable::free_space;
 use crate::store::merge::{Difference, Merge};
 use crate::store::ownership::is_free_for_folder;
-use crate::store::plain::add_stop_tokens;
+use crate::store::plain::{add_stop_tokens, weight_bytes};
 use crate::store::text_files;
 use crate::text::{Template, Tokenizer};
 use crate::train::fetch::{fetch_weights, open_adapter};
@@ -97,7 +97,7 @@ impl MergeJob {
         let output = output.canonicalize().or_else(|_| std::path::absolute(output))?;
         let parent = output.parent().with_context(cannot_write)?;
         fs::create_dir_all(parent).with_context(cannot_write)?;
-        let needed = (merge.architecture().parameters() * dtype.bytes()) as u64;
+        let needed = weight_bytes(base.folder(), merge.architecture(), dtype)?;
         if let Some(free) = free_space(parent).filter(|&free| free < needed) {
             let (needed, free) = (ByteSize(needed), ByteSize(free));
             bail!("the merged model takes {needed}, but {} has {free} free", parent.display());

@@ -54,15 +54,26 @@ fn write_in_pieces(
     pieces: Pieces,
     values: impl FnMut(&BaseTensor, Range<usize>) -> Result<Vec<f32>>,
 ) -> Result<()> {
-    // A long run of a plain model does not depend on its base's weights staying in place.
-    let is_special = |it: &BaseTensor| matches!(it.role, Role::Parameter { .. } | Role::Experts(_));
-    let follows_base = architecture.is_wrapped() || architecture.tensors().iter().any(is_special);
-    let stored =
-        follows_base.then(|| BaseWeights::open(base, &Architecture::read(base)?)).transpose()?;
+    let stored = base_to_follow(base, architecture)?;
     let tensors = shards::contents(architecture, stored.as_ref(), dtype)?;
     shards::write(folder, &tensors, SHARD_BYTES, pieces, values)?;
     copied_files(base)?.iter().try_for_each(|name| copy_into(folder, &base.join(name)))?;
     write_json(&folder.join("config.json"), &config(base, architecture, dtype)?)
+}
+
+/// The size of the weights that [`write`] gives, with the tensors that it carries over.
+pub fn weight_bytes(base: &Path, architecture: &Architecture, dtype: DType) -> Result<u64> {
+    let stored = base_to_follow(base, architecture)?;
+    let tensors = shards::contents(architecture, stored.as_ref(), dtype)?;
+    Ok(tensors.iter().map(|tensor| tensor.bytes() as u64).sum())
+}
+
+/// The base's weights, if the output takes names, types or tensors from them. A long run of a plain
+/// model does not depend on their staying in place.
+fn base_to_follow(base: &Path, architecture: &Architecture) -> Result<Option<BaseWeights>> {
+    let is_special = |it: &BaseTensor| matches!(it.role, Role::Parameter { .. } | Role::Experts(_));
+    let follows = architecture.is_wrapped() || architecture.tensors().iter().any(is_special);
+    follows.then(|| BaseWeights::open(base, &Architecture::read(base)?)).transpose()
 }
 
 /// The files that are copied from the base.

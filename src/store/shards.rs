@@ -27,7 +27,7 @@ enum TensorContent<'a> {
 }
 
 impl OutputTensor<'_> {
-    fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.headers.iter().map(TensorHeader::bytes).sum()
     }
 }

@@ -66,8 +66,13 @@ pub(super) fn check_disk_space(setup: &Setup, model: &Model) -> Result<()> {
     let tokenizer = setup.template.iter().flat_map(|template| template.tokenizer().files());
     let tokenizer: u64 = tokenizer.filter_map(|file| Some(file.metadata().ok()?.len())).sum();
     let weights = model.trainable.count() as u64;
-    let of_adapter = model.spec.lora().map(|lora| adapter::saved_bytes(model, lora));
-    let result = tokenizer + of_adapter.unwrap_or(weights * model.spec.compute.bytes() as u64);
+    let result = tokenizer
+        + match model.spec.lora() {
+            Some(lora) => adapter::saved_bytes(model, lora),
+            None => {
+                plain::weight_bytes(setup.base.folder(), &model.architecture, model.spec.compute)?
+            }
+        };
     let checkpoint = result + 12 * weights;
     // Even a run that saves none of its own needs one when it is stopped.
     let saves = setup.steps.occurrences(saving.every).max(1);

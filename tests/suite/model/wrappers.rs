@@ -57,6 +57,10 @@ fn merging_and_full_training_carry_the_other_tensors_and_the_processor_over() ->
         let device = &mut cpu();
         let model = load(device, base.path(), &spec(Trained::Everything))?;
         plain::write_trained(scratch.path(), base.path(), device, &model)?;
+        let file = fs::read(scratch.path().join(WEIGHTS))?;
+        let header = 8 + u64::from_le_bytes(file[..8].try_into()?);
+        let forecast = plain::weight_bytes(base.path(), &model.architecture, model.spec.compute)?;
+        assert_eq!(forecast, file.len() as u64 - header);
         for saved in [&scratch.path().join("merged"), scratch.path()] {
             assert_carried_over(saved, base.path(), others)?;
             assert_eq!(fs::read(saved.join(PROCESSOR))?, fs::read(base.path().join(PROCESSOR))?);
