@@ -12,8 +12,8 @@ use crate::backend::{DType, Device};
 use crate::model::checkpoint::{StoredTensor, TensorFiles};
 use crate::model::hub::{ADAPTER_CONFIG, ADAPTER_FILES};
 use crate::model::{
-    Architecture, BaseTensor, Lora, MIXTRAL_BLOCK, Model, Part, Role, Spec, Storage, Trained,
-    TrainedTensor, picks, read_json, short_name, without_wrapper,
+    Architecture, BaseTensor, Lora, MIXTRAL_BLOCK, Model, PEFT_PREFIX, Part, Role, Spec, Storage,
+    Trained, TrainedTensor, picks, read_json, short_name, without_wrapper,
 };
 use crate::store::checksum;
 use crate::text::Template;
@@ -280,7 +280,8 @@ impl SavedAdapter {
             expected.insert(Part::Tokens.peft_name(table));
             expected.extend(self.factor_names(table));
         }
-        let expected: HashSet<_> = expected.iter().map(|name| without_wrapper(name)).collect();
+        let mut expected: HashSet<_> = expected.iter().map(|name| without_wrapper(name)).collect();
+        expected.extend(self.without_effect(architecture)?);
         if let Some((_, name)) = self.names.iter().find(|(name, _)| !expected.contains(*name)) {
             bail!("its tensor {name} belongs to no module that it adapts or saves");
         }
@@ -296,6 +297,36 @@ impl SavedAdapter {
         Ok(lora)
     }
 
+    /// The names of its tensors on modules that are not run here. PEFT's usual targets match a vision
+    /// tower too, whose `B` stays zero in training on text.
+    fn without_effect(&self, architecture: &Architecture) -> Result<Vec<String>> {
+        let prefix = |module: &str| format!("{PEFT_PREFIX}{}.", without_wrapper(module));
+        let layers = architecture.modules.layers;
+        let tensors = architecture.tensors();
+        let outer = tensors.iter().filter(|tensor| !tensor.module.starts_with(layers));
+        let text = Vec::from_iter(outer.map(|it| prefix(&it.module)).chain([prefix(layers)]));
+        let unused = architecture.unused.iter().map(|module| prefix(&format!("{layers}.{module}")));
+        let unused = Vec::from_iter(unused);
+        let mut names = Vec::new();
+        for (name, stored) in &self.names {
+            let is_below = |prefixes: &[String]| prefixes.iter().any(|it| name.starts_with(it));
+            if architecture.is_wrapped() && !is_below(&text) {
+                let module = name.split_once(".lora_").map(|(module, _)| module);
+                let b = module.and_then(|module| self.named(&format!("{module}.lora_B.weight")));
+                let b = b.map(|b| b.all_floats()).transpose()?;
+                ensure!(
+                    b.is_some_and(|b| b.iter().all(|&value| value == 0.0)),
+                    "its tensor {stored} changes a part outside the text model; merge this adapter \
+                     with PEFT, and use the merged model"
+                );
+            } else if !is_below(&unused) {
+                continue;
+            }
+            names.push(name.clone());
+        }
+        Ok(names)
+    }
+
     /// The names of the table's LoRA factors that the file has.
     fn factor_names(&self, table: &BaseTensor) -> impl Iterator<Item = String> {
         let names = table_factors::contents(table, 0).map(|(name, _)| name);
@@ -305,7 +336,7 @@ impl SavedAdapter {
     /// Puts its values into a model that was allocated for `self.lora`, and has just been loaded.
     /// Further saved modules and further tokens keep the values that they have.
     pub fn load(&self, device: &mut Device, model: &Model) -> Result<()> {
-        let mut unused = self.names.len();
+        let mut unused = self.names.len() - self.without_effect(&model.architecture)?.len();
         for tensor in model.trainable.tensors.iter().filter(|tensor| tensor.part != Part::Tokens) {
             if let Some((factors, stack)) =
                 self.stack_factors(&tensor.base).zip(tensor.base.stack())

@@ -155,3 +155,28 @@ fn a_stray_tensor_in_the_text_model_is_still_refused() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn factors_outside_the_text_model_are_dropped_unless_they_change_it() -> Result<()> {
+    const TOWER: &str = "vision_tower.encoder.layers.0.self_attn.q_proj.linear";
+    // Earlier releases of transformers had this module, and never ran it.
+    const SHARED_KEYS: &str = "language_model.layers.2.self_attn.k_proj";
+    let base = case("gemma4-e");
+    let logits_with = |modules: &[(&str, f32)]| {
+        let adapter = copy(&base.join("adapter"))?;
+        edit_tensors(&adapter.path().join("adapter_model.safetensors"), |all| {
+            for &(module, b) in modules {
+                let name = |part| format!("base_model.model.model.{module}.lora_{part}.weight");
+                all.insert(name("A"), (vec![2, 8], vec![0.5; 16]));
+                all.insert(name("B"), (vec![8, 2], vec![b; 16]));
+            }
+        })?;
+        let device = &mut cpu();
+        let model = load_adapted(device, &base, adapter.path(), DType::F32, Storage::Dense)?;
+        logits(device, &model, &[5, 80, 9])
+    };
+    assert!(logits_with(&[(TOWER, 0.0), (SHARED_KEYS, 0.5)])? == logits_with(&[])?);
+    assert_refused(logits_with(&[(TOWER, 0.5)]), &[TOWER, "outside the text model"]);
+    assert_refused(logits_with(&[("language_model.layers.9.mlp.up_proj", 0.0)]), &["layers.9"]);
+    Ok(())
+}
