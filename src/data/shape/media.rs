@@ -1,6 +1,7 @@
 //! Images, sound and video are refused: without them, the text would teach a model to guess.
 
 use anyhow::{Error, Result};
+use serde_json::Value;
 
 use super::Schema;
 use super::field::Field;
@@ -9,7 +10,17 @@ use super::field::Field;
 pub const PARTS: [&str; 7] =
     ["image", "image_url", "input_image", "audio", "input_audio", "video", "video_url"];
 /// The fields of a record or a message.
-const FIELDS: [&str; 7] = ["image", "images", "audio", "audios", "video", "videos", "pixel_values"];
+const FIELDS: [&str; 9] = [
+    "image",
+    "images",
+    "image_path",
+    "image_url",
+    "audio",
+    "audios",
+    "video",
+    "videos",
+    "pixel_values",
+];
 
 pub fn refusal(field: Field, what: &str) -> Error {
     field.error(format!(
@@ -29,4 +40,14 @@ pub fn refuse_fields(item: Field, layout: &Schema) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Qwen's parts have no type: `{"image": "a.png"}`. Tables add the other parts' fields as nulls.
+pub fn refuse_untyped(part: Field) -> Result<()> {
+    let is_text = |(name, value): (&String, &Value)| name == "text" || value.is_null();
+    let filled = part.value.as_object().into_iter().flatten().filter(|&field| !is_text(field));
+    match part.filled(&PARTS).filter(|_| filled.count() == 1) {
+        Some(field) => Err(refusal(field, "images, audio or video")),
+        None => Ok(()),
+    }
 }

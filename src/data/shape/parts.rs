@@ -67,6 +67,9 @@ pub fn read(field: Field, role: ChatRole) -> Result<Content> {
     let mut content = Content::default();
     match field.value {
         value if !is_typed(value, role) => {
+            if value.is_array() && !role.is_answer() {
+                field.items(media::refuse_untyped)?;
+            }
             content.segments[0].text = field.text_or_python_json()?
         }
         Value::Array(_) => drop(field.items(|part| content.add(part))?),

@@ -182,6 +182,14 @@ fn a_malformed_record_is_named_by_file_line_and_field() {
             json!({"instruction": "<image>Q", "output": "A", "image": "a.png"}),
             "\"image\": only text",
         ),
+        (json!({"prompt": "Q", "output": "A", "image_path": "a.png"}), "\"image_path\": only text"),
+        (
+            json!({"messages": [
+                {"role": "user", "content": [{"text": "Q"}, {"image": "a.png", "text": null}]},
+                {"role": "assistant", "content": "A"},
+            ]}),
+            "\"messages[0].content[1].image\": only text",
+        ),
         (json!({"prompt": "Q", "output": "A", "images": [], "videos": ["a"]}), "\"videos\": only"),
         (message(json!({"role": "gpt", "content": "A", "weight": 0.5})), "\"messages[1].weight\""),
         (message(json!("A")), "\"messages[1]\": expected an object"),
