@@ -240,7 +240,7 @@ def gemma4_small(s: Sizes) -> Case:
     text = gemma4_text(s, "gemma4_text", layer_types=layers, num_hidden_layers=len(layers))
     text |= {"num_kv_shared_layers": 3, "use_double_wide_mlp": True}
     text |= {
-        "hidden_size_per_layer_input": 3 * s.hidden // 4,
+        "hidden_size_per_layer_input": s.expert,
         "vocab_size_per_layer_input": VOCABULARY,
     }
     name = "model.language_model.layers.2.self_attn.k_proj.weight"

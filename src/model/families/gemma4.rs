@@ -178,7 +178,6 @@ fn add_per_layer_inputs(config: &Config, architecture: &mut Architecture) -> Res
     let hidden = architecture.hidden;
     let width = config.size("hidden_size_per_layer_input")?;
     let vocabulary = config.size_or("vocab_size_per_layer_input", 262_144)?;
-    ensure!(width <= hidden, "\"hidden_size_per_layer_input\" is {width}, above hidden_size");
     ensure!(
         vocabulary >= architecture.vocabulary,
         "\"vocab_size_per_layer_input\" is {vocabulary}, below vocab_size"

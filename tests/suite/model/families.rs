@@ -203,3 +203,17 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn per_layer_inputs_may_be_wider_than_the_stream() -> Result<()> {
+    let config = read_json::<Value>(&case("gemma4-e").join("config.json"))?;
+    let mut text = config["text_config"].clone();
+    text["hidden_size_per_layer_input"] = 72.into();
+    let architecture = altered("gemma4-e", json!({ "text_config": text }))?;
+    let device = &mut cpu();
+    let mut model = Model::allocate(device, architecture, &spec(Trained::Everything))?;
+    model.randomize(device, 0)?;
+    let loss = step(device, &model, &records("gemma4-e")?[..1])?.loss;
+    assert!(loss.is_finite() && loss > 0.0);
+    Ok(())
+}
