@@ -40,8 +40,9 @@ pub fn contents<'a>(
 ) -> Result<Vec<OutputTensor<'a>>> {
     let (prefix, experts) = base.map(|base| (base.prefix, base.experts)).unwrap_or_default();
     let computed = |tensor: BaseTensor| {
-        // Authors keep these in float32 where 16 bits would change the routing or the decay.
-        let is_delicate = matches!(tensor.role, Role::Parameter { .. } | Role::Router);
+        // Authors keep these in float32 where 16 bits would change the routing, decay or scale.
+        let is_delicate =
+            matches!(tensor.role, Role::Parameter { .. } | Role::Router | Role::NormWeight);
         let stored = base.filter(|_| is_delicate).and_then(|base| base.stored(&tensor).ok());
         let dtype =
             stored.and_then(|it| it.dtype().ok()).filter(|&it| it == DType::F32).unwrap_or(dtype);

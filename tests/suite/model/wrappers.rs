@@ -70,16 +70,23 @@ fn merging_and_full_training_carry_the_other_tensors_and_the_processor_over() ->
 }
 
 #[test]
-fn a_routers_float32_bias_is_not_rounded_by_a_merge() -> Result<()> {
-    const BIAS: &str = "model.layers.1.mlp.gate.e_score_correction_bias";
-    let base = copy(&case("glm4-moe"))?;
-    let scratch = tempfile::tempdir()?;
-    edit_tensors(&base.path().join(WEIGHTS), |all| all.get_mut(BIAS).unwrap().1[0] = 0.123_456)?;
-    let flags = ["--model", base.path().to_str().unwrap()];
-    assert_ends(&merge(scratch.path(), &case("glm4-moe").join("adapter"), &flags)?, 0, "Wrote");
-    let merged = scratch.path().join("merged");
-    assert_carried_over(&merged, base.path(), &[BIAS])?;
-    assert_eq!(TensorFiles::open(&merged)?.get("lm_head.weight")?.dtype()?, DType::Bf16);
+fn small_float32_tensors_are_not_rounded_by_a_merge() -> Result<()> {
+    for (name, tensor) in [
+        ("glm4-moe", "model.layers.1.mlp.gate.e_score_correction_bias"),
+        ("qwen3.5", "model.language_model.layers.0.linear_attn.norm.weight"),
+    ] {
+        let base = copy(&case(name))?;
+        let scratch = tempfile::tempdir()?;
+        edit_tensors(&base.path().join(WEIGHTS), |all| {
+            all.get_mut(tensor).unwrap().1[0] = 0.123_456
+        })?;
+        let flags = ["--model", base.path().to_str().unwrap()];
+        assert_ends(&merge(scratch.path(), &case(name).join("adapter"), &flags)?, 0, "Wrote");
+        let merged = scratch.path().join("merged");
+        assert_carried_over(&merged, base.path(), &[tensor])?;
+        let embedding = Architecture::read(&merged)?.tensors()[0].name();
+        assert_eq!(TensorFiles::open(&merged)?.get(&embedding)?.dtype()?, DType::Bf16);
+    }
     Ok(())
 }
 
