@@ -27,6 +27,8 @@ pub struct Architecture {
     pub z_loss_weight: f32,
     /// Multiplies each token's embedding.
     pub embedding_scale: f32,
+    /// `pad_token_id`, whose row of an embedding gets no gradient from being looked up.
+    pub padding_token: Option<usize>,
     /// Makes each logit `cap · tanh(logit / cap)`.
     pub logit_soft_cap: Option<f32>,
     /// Whether the head is the embedding matrix.
@@ -229,6 +231,7 @@ impl Architecture {
             normalized_head: false,
             z_loss_weight: 0.0,
             embedding_scale: 1.0,
+            padding_token: None,
             logit_soft_cap: None,
             tied: false,
             context: 2048,

@@ -151,7 +151,8 @@ impl Decoder {
             scale_embeddings(device, model, d_stream)?;
         }
         if let Some(table) = embedding_gradient {
-            device.run(Op::ScatterAdd { x: d_stream, rows: inputs.ids.top(rows), table })?;
+            let spare = self.head.gradient.top(1);
+            add_to_embedding(device, model, d_stream, inputs.ids.top(rows), table, spare)?;
         }
         self.embedding_token_gradients(device, model)
     }
@@ -343,6 +344,26 @@ fn scale_embeddings(device: &mut Device, model: &Model, x: Matrix) -> Result<()>
         1.0 => Ok(()),
         scale => device.run(Op::Scale(Scale::in_place(x, Factor::Constant(scale)))),
     }
+}
+
+/// Adds each row of `x` to its token's row of an embedding's gradient. The padding token's row waits
+/// in `spare` meanwhile. It may be all zeros, and then a norm would make its gradient enormous.
+fn add_to_embedding(
+    device: &mut Device,
+    model: &Model,
+    x: Matrix,
+    ids: Matrix,
+    table: Matrix,
+    spare: Matrix,
+) -> Result<()> {
+    let add = Op::ScatterAdd { x, rows: ids, table };
+    let padding = model.architecture.padding_token.filter(|&token| token < table.rows);
+    let Some(row) = padding.map(|token| table.slice_rows(token..token + 1)) else {
+        return device.run(add);
+    };
+    device.run(Op::Convert { x: row, y: spare })?;
+    device.run(add)?;
+    device.run(Op::Convert { x: spare, y: row })
 }
 
 /// Writes the logits of the normed rows `x` for some rows of the head.

@@ -6,6 +6,7 @@ use std::slice::from_ref;
 
 use anyhow::Result;
 
+use super::add_to_embedding;
 use super::block::{BlockPass, Body, norm_backward};
 use super::linear::{Input, LinearPass, Output};
 use super::memory::Lifetime;
@@ -98,6 +99,7 @@ impl Body for PerLayerInputs {
         let d_projected = block.scratch("d_projected", projected.rows, projected.cols);
         let rows = block.layer.buffers.inputs.ids.top(block.rows());
         let d_sum = block.buffer(Lifetime::Scratch, "d_sum", (rows.rows, self.width), DType::F32);
+        let spare = block.buffer(Lifetime::Scratch, "spare row", (1, self.width), DType::F32);
 
         for layer in 0..projected.cols / self.width {
             let own = |all| columns(all, layer, self.width);
@@ -106,7 +108,7 @@ impl Body for PerLayerInputs {
             device.run(norm_backward(self.norm(block), own(projected), d_sum, own(d_projected)))?;
             if let Some(table) = block.weights.tables[0].gradient.map(own) {
                 device.run(scaled(d_sum, (self.width as f32).sqrt(), d_sum))?;
-                device.run(Op::ScatterAdd { x: d_sum, rows, table })?;
+                add_to_embedding(device, block.layer.model, d_sum, rows, table, spare)?;
             }
         }
         projection.backward(device, input, d_projected, dx)

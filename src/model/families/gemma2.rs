@@ -41,7 +41,7 @@ pub fn decoder(
     config.default_to(json!({
         "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
         "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
-        "sliding_window": 4096, "tie_word_embeddings": true,
+        "sliding_window": 4096, "tie_word_embeddings": true, "pad_token_id": 0,
     }));
     config.only("hidden_activation", "gelu_pytorch_tanh")?;
     let biases = llama::Biases::of_attention(config)?;

@@ -14,7 +14,7 @@ pub const FAMILY: Family = Family { model_type: "glm", classes: &["GlmForCausalL
 pub fn describe(config: &Config) -> Result<Architecture> {
     config.default_to(json!({
         "head_dim": 128, "num_key_value_heads": 2, "partial_rotary_factor": 0.5,
-        "rms_norm_eps": 1.5625e-7, "max_position_embeddings": 131_072,
+        "rms_norm_eps": 1.5625e-7, "max_position_embeddings": 131_072, "pad_token_id": 151_329,
     }));
     let biases = llama::Biases { qkv: config.flag("attention_bias", true)?, ..Default::default() };
     let positions = |size| rotary::partial(config, size, Pairing::Adjacent);

@@ -1,6 +1,7 @@
 //! LLaMA 1, 2 and 3, whose layer most other families vary.
 
 use anyhow::Result;
+use serde_json::Value;
 
 use super::{Family, even_share, rotary};
 use crate::backend::op::{Activation, HeadLayout};
@@ -79,13 +80,21 @@ pub fn with_activation(
         final_norm: "model.norm",
         head: "lm_head",
     };
+    let vocabulary = config.size("vocab_size")?;
     let layers = vec![layer(NORMS, attention, mlp); count];
     Ok(Architecture {
         epsilon: config.positive("rms_norm_eps", Some(1e-6))? as f32,
         tied: config.flag("tie_word_embeddings", false)?,
         context: context(config)?,
-        ..Architecture::new(family, config.size("vocab_size")?, hidden, layers, modules)
+        padding_token: padding_token(config, vocabulary)?,
+        ..Architecture::new(family, vocabulary, hidden, layers, modules)
     })
+}
+
+/// As in PyTorch, a negative one counts from the end.
+fn padding_token(config: &Config, vocabulary: usize) -> Result<Option<usize>> {
+    let id = config.get::<Value>("pad_token_id")?.and_then(|id| id.as_i64());
+    Ok(id.and_then(|id| usize::try_from(if id < 0 { id + vocabulary as i64 } else { id }).ok()))
 }
 
 pub fn attention(

@@ -15,7 +15,7 @@ pub const FAMILY: Family =
 fn describe(config: &Config) -> Result<Architecture> {
     config.default_to(json!({
         "head_dim": 128, "num_key_value_heads": 8, "rms_norm_eps": 1e-5,
-        "max_position_embeddings": 262_144,
+        "max_position_embeddings": 262_144, "pad_token_id": 11,
         "rope_parameters": {
             "rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "mscale": 1, "mscale_all_dim": 1,
             "original_max_position_embeddings": 16_384, "llama_4_scaling_beta": 0.1,

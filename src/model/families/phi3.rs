@@ -14,7 +14,7 @@ pub const FAMILY: Family = Family { model_type: "phi3", classes: &["Phi3ForCausa
 fn describe(config: &Config) -> Result<Architecture> {
     config.default_to(json!({
         "rms_norm_eps": 1e-5, "max_position_embeddings": 4096,
-        "original_max_position_embeddings": 4096,
+        "original_max_position_embeddings": 4096, "pad_token_id": 32_000,
     }));
     let mut rope = Rope::read(config)?;
     // Its earlier names.

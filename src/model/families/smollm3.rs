@@ -14,7 +14,7 @@ pub const FAMILY: Family =
 fn describe(config: &Config) -> Result<Architecture> {
     config.default_to(json!({
         "rope_theta": 2e6, "num_key_value_heads": 4, "max_position_embeddings": 32_768,
-        "tie_word_embeddings": true,
+        "tie_word_embeddings": true, "pad_token_id": 128_004,
     }));
     // Left over from Qwen2's config.
     config.ignore(&["max_window_layers"]);

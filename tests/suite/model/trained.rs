@@ -3,14 +3,14 @@
 use std::path::Path;
 
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 use trainer::backend::reference::Reference;
 use trainer::backend::{DType, Device};
-use trainer::model::{Architecture, Model, Role, Spec, Trained};
+use trainer::model::{Architecture, Model, Role, Spec, Trained, read_json};
 use trainer::store::{adapter, plain};
 
 use super::support::*;
-use crate::support::trainer;
+use crate::support::{on_gpu, trainer};
 
 /// For each kind of tensor, the loss must rise along its gradient by that gradient's length.
 #[test]
@@ -85,6 +85,45 @@ fn saved_modules_untie_a_tied_model_and_full_mode_sums_their_gradients() -> Resu
     let sum: Vec<f32> = both[0].iter().zip(&both[1]).map(|(a, b)| a + b).collect();
     assert!(relative_error(&table_gradients(Trained::Everything)?.concat(), &sum) < 1e-5);
     Ok(())
+}
+
+/// As with `padding_idx` in transformers. A tied head still trains that row.
+fn padding_rows_get_no_gradient(mut device: Device) -> Result<()> {
+    let device = &mut device;
+    let mut records = records("gemma4-e")?;
+    records.truncate(1);
+    let token = records[0].input_ids[0] as usize;
+    let folder = copy(&case("gemma4-e"))?;
+    let config = folder.path().join("config.json");
+    let mut text = read_json::<Value>(&config)?["text_config"].clone();
+    let mut gradients_with = |padding: Value| {
+        text["pad_token_id"] = padding;
+        patch(&config, json!({"text_config": text}))?;
+        let model = load(device, folder.path(), &spec(Trained::Everything))?;
+        anyhow::Ok((step(device, &model, &records)?.gradients, model))
+    };
+    let (mut expected, model) = gradients_with(Value::Null)?;
+    let (found, _) = gradients_with(json!(token as i64 - 320))?;
+    for role in [Role::Embedding, Role::Lookup] {
+        let table = model.trainable.tensors.iter().find(|it| it.base.role == role).unwrap();
+        let start = table.offset + token * table.base.cols;
+        let row = start..start + table.base.cols;
+        assert!(found[row.clone()] != expected[row.clone()], "{role:?}");
+        assert_eq!(length(&found[row.clone()]) == 0.0, role == Role::Lookup);
+        expected[row.clone()].copy_from_slice(&found[row]);
+    }
+    assert!(found == expected);
+    Ok(())
+}
+
+#[test]
+fn looking_up_the_padding_token_does_not_train_it_on_the_cpu() -> Result<()> {
+    padding_rows_get_no_gradient(cpu())
+}
+
+#[test]
+fn looking_up_the_padding_token_does_not_train_it_on_the_simulator() -> Result<()> {
+    on_gpu(padding_rows_get_no_gradient)
 }
 
 #[test]
