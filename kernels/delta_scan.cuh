@@ -8,7 +8,7 @@
 #pragma once
 #include "delta.cuh"
 
-// The tiles of state that a block has room for. They limit its warps.
+// The tiles of state that a block holds. They limit its warps.
 constexpr int STATE_TILES = 32;
 
 struct Scan {

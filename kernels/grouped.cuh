@@ -51,7 +51,7 @@ struct Share {
         count = int(experts.offset(own + 1) - first);
     }
 
-    // The tiles of expert e take the slots from offsets[e] / height + e on, which leaves room for
+    // The tiles of expert e take the slots from offsets[e] / height + e on, which leaves one for
     // a last partial tile. A slot that no tile takes has no rows.
     static INLINE Share of_slot(const Experts& experts, u32 slot, u32 height) {
         u32 passed = 0;

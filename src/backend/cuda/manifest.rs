@@ -11,9 +11,15 @@ use crate::backend::{DType, Workload};
 
 static EMBEDDED: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/kernels/ptx");
 
-/// How a kernel's name gives its 16-bit type.
+/// How a kernel's name gives its type.
 pub fn type_name(dtype: DType) -> &'static str {
-    if dtype == DType::Bf16 { "bf16" } else { "f16" }
+    match dtype {
+        DType::Bf16 => "bf16",
+        DType::F16 => "f16",
+        DType::F32 => "f32",
+        DType::U32 => "u32",
+        DType::U8 => "u8",
+    }
 }
 
 #[derive(Deserialize)]

@@ -29,7 +29,7 @@ pub struct DeltaChunk<'a> {
     pub convolution: Convolution<'a>,
     pub len: usize,
     pub gates: Gates,
-    /// Room for a transposed operand.
+    /// Holds one transposed operand at a time.
     pub transposed: View<'a>,
     /// `K Kᵀ` and `Q Kᵀ`
     pub key_products: View<'a>,

@@ -154,7 +154,7 @@ impl<'a> ConvolutionGradients<'a> {
         }
     }
 
-    /// Makes room for a chunk of `len` tokens before those done so far, if there are any.
+    /// Moves the rows done so far, if there are any, behind a chunk of `len` tokens.
     pub fn begin(&self, simd: Simd, len: usize, is_last: bool) {
         for row in (0..self.rows.rows() - CHUNK).rev() {
             match is_last {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::norm;
 use crate::backend::DType::{Bf16, F16, F32};
 use crate::backend::cuda::Cuda;
-use crate::backend::cuda::manifest::{Grid, Kernel};
+use crate::backend::cuda::manifest::{Grid, Kernel, type_name};
 use crate::backend::cuda::scratch::Bump;
 use crate::backend::cuda::view::{GpuView, RawView, raw_or_absent};
 use crate::backend::op::{DeltaLayout, DeltaRule, Sequences};
@@ -94,19 +94,19 @@ impl DeltaShape {
         self.slots() + 2 * self.chunks() * self.layout.key_heads
     }
 
-    /// The kernels' variant, and the bf16 parts of an operand there.
-    fn variant(self) -> (&'static str, usize) {
+    /// The bf16 parts of an operand.
+    fn parts(self) -> usize {
         match self.dtype {
-            Bf16 => ("bf16", 1),
-            F16 => ("f16", 2),
-            F32 => ("f32", 3),
+            Bf16 => 1,
+            F16 => 2,
+            F32 => 3,
             DType::U32 | DType::U8 => unreachable!("a compute type is a float type"),
         }
     }
 
-    /// Room for `count` tiles in each chunk of each of `heads`.
+    /// Memory for `count` tiles in each chunk of each of `heads`.
     fn tiles(self, bump: &mut Bump, heads: usize, count: usize) -> u64 {
-        bump.matrix(heads * self.chunks() * count, 256 * self.variant().1, Bf16).address
+        bump.matrix(heads * self.chunks() * count, 256 * self.parts(), Bf16).address
     }
 
     /// Fills in the temporaries of the forward pass.
@@ -255,7 +255,7 @@ impl Cuda {
     }
 
     fn delta_kernel(&self, shape: DeltaShape, name: &str) -> Result<&'static Kernel> {
-        self.kernel(&format!("delta_{name}.{}", shape.variant().0))
+        self.kernel(&format!("delta_{name}.{}", type_name(shape.dtype)))
     }
 
     fn launch_delta(
