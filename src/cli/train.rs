@@ -12,11 +12,11 @@ use crate::args::Plan;
 use crate::backend::Device;
 use crate::dist::{self, ProcessGroup, ProcessRole, RankConfig};
 use crate::report::Reporter;
-use crate::train::engine::MemoryPlan;
 use crate::train::fetch::fetch_weights;
 use crate::train::hardware::Hardware;
 use crate::train::run::{self, Run, RunEnd};
 use crate::train::setup::Setup;
+use crate::train::shape::MemoryPlan;
 
 pub fn command() -> Command {
     Command::new("train").about("Train; the command when none is named").arg(training_keys())

@@ -1,6 +1,6 @@
 //! A set of examples, packed on the host into the micro-batches that the engine runs.
 
-use super::engine::RunShape;
+use super::shape::RunShape;
 use super::split::{balance, micro_batches};
 use crate::data::Example;
 use crate::model::Sequence;

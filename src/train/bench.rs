@@ -7,12 +7,12 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::batch::Sample;
-use super::engine::{MemoryPlan, RunShape};
 use super::run::replica::Replica;
 use super::run::state::RunState;
 use super::run::step::TrainStep;
 use super::scaler::Scaler;
 use super::schedule::Steps;
+use super::shape::{MemoryPlan, RunShape};
 use crate::args::{LossScale, Plan};
 use crate::backend::{Device, PeakRates, Timed};
 use crate::dist::{ProcessGroup, World};

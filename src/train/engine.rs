@@ -1,62 +1,24 @@
 //! A model with all the memory to train it: turns packed examples into losses and gradients.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
 
 use super::batch::{MicroBatch, Sample, StepBatch};
 use super::checksum::hash_views;
-use super::optimizer::Moments;
+use super::optimizer::{Moments, Update};
+use super::shape::{MemoryPlan, RunShape};
 use super::shards::Shards;
+use crate::args;
 use crate::backend::{DType, Device, Extents, Matrix, Op, Purpose};
-use crate::dist::{ProcessGroup, World};
+use crate::dist::ProcessGroup;
 use crate::model::decoder::{self, Capacity, Decoder, FlopCounter, LossWeights, Passes};
 use crate::model::generation::Generator;
-use crate::model::{Architecture, Model, Spec, Trained};
-use crate::objective::{Objective, Score, StepScale, Summary};
+use crate::model::{Model, Trained};
+use crate::objective::{Score, StepScale, Summary};
 
 /// The most rows of losses that wait on the device; a step with more reads them in several trips.
 const MOST_WAITING_ROWS: usize = 1 << 20;
-
-/// What is to be run, and how large it gets.
-#[derive(Clone, Debug)]
-pub struct RunShape {
-    pub architecture: Architecture,
-    pub spec: Spec,
-    pub objective: Arc<dyn Objective>,
-    pub longest_sequence: usize,
-    pub longest_example: usize,
-    /// The most tokens that one rank gets in a step.
-    pub step_tokens: usize,
-    /// The longest prompt with its answer, if the job generates any.
-    pub generated_tokens: Option<usize>,
-    pub world: World,
-}
-
-impl RunShape {
-    /// What an fp16 job becomes when it overflows.
-    pub fn in_bf16(&self) -> Self {
-        Self { spec: Spec { compute: DType::Bf16, ..self.spec.clone() }, ..self.clone() }
-    }
-}
-
-/// How a job trades speed for memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MemoryPlan {
-    /// The most tokens in a pass, unless one example alone is longer.
-    pub micro_batch_tokens: usize,
-    pub recomputed_layers: usize,
-    /// Whether the optimizer state stays on the host.
-    pub paged: bool,
-    /// Whether layers keep the outputs of their norms and activation for the backward pass.
-    #[serde(default)]
-    pub keeps_outputs: bool,
-    /// Layers whose frozen weights are also kept ready to be multiplied.
-    #[serde(default)]
-    pub expanded_layers: usize,
-}
 
 pub struct TrainingEngine {
     pub model: Model,
@@ -293,6 +255,16 @@ impl TrainingEngine {
             seconds: started.elapsed().as_secs_f64(),
             local: (local_bits, local_hash.transpose()?),
         })
+    }
+
+    pub fn update(
+        &self,
+        device: &mut Device,
+        group: &ProcessGroup,
+        settings: &args::Optimizer,
+        update: Update,
+    ) -> Result<()> {
+        self.moments()?.update(device, group, &self.model.trainable, settings, update)
     }
 
     /// Between steps: whether the expanded weights still are what the frozen ones give.

@@ -8,8 +8,9 @@ use std::ops::RangeInclusive;
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 
-use super::engine::{MemoryPlan, RunShape, TrainingEngine};
+use super::engine::TrainingEngine;
 use super::hardware::Hardware;
+use super::shape::{MemoryPlan, RunShape};
 use crate::args::{self, OptimizerState, Recompute};
 use crate::backend::{DType, Matrix, Purpose};
 use crate::model::Storage;
@@ -37,11 +38,7 @@ impl Forecast {
     }
 
     pub fn fits(&self) -> bool {
-        self.excess() == 0
-    }
-
-    fn excess(&self) -> u64 {
-        self.budget.map_or(0, |budget| self.total().saturating_sub(budget))
+        self.budget.is_none_or(|budget| self.total() <= budget)
     }
 }
 
@@ -94,7 +91,6 @@ impl<'a> Planner<'a> {
 
     /// The fastest plan that fits, or an error that says what would.
     pub fn plan(&self) -> Result<Forecast> {
-        let layers = self.job.architecture.layers.len();
         let recomputed = self.recompute_choices();
         let mut best: Option<Forecast> = None;
         let mut leanest = None;
@@ -111,22 +107,14 @@ impl<'a> Planner<'a> {
                 if !beats(with(*recomputed.start())) {
                     continue;
                 }
-                let fastest = self.forecast(with(*recomputed.start()))?;
-                let lean = if fastest.fits() {
-                    fastest.clone()
-                } else {
-                    self.forecast(with(*recomputed.end()))?
-                };
-                if !lean.fits() {
-                    leanest = Some(lean);
-                    continue;
-                }
-                // Each recomputed layer saves the same, apart from the last, which saves nothing.
-                let saving = (fastest.total() - lean.total()) / (layers as u64 - 1).max(1);
-                let mut found = fastest;
-                while !found.fits() {
-                    let more = (found.excess() / saving.max(1)).max(1) as usize;
-                    found = self.forecast(with(layers.min(found.plan.recomputed_layers + more)))?;
+                let mut found = self.forecast(with(*recomputed.start()))?;
+                if !found.fits() {
+                    let lean = self.forecast(with(*recomputed.end()))?;
+                    if !lean.fits() {
+                        leanest = Some(lean);
+                        continue;
+                    }
+                    found = self.fewest_recomputed(found.plan.recomputed_layers, lean)?;
                 }
                 if beats(found.plan) {
                     best = Some(found);
@@ -138,6 +126,20 @@ impl<'a> Planner<'a> {
             (None, Some(leanest)) => bail!("{}", self.refusal(&leanest)?),
             (None, None) => unreachable!("there is always a choice to try"),
         }
+    }
+
+    /// Bisects, because layers differ in what they save. `best` fits.
+    fn fewest_recomputed(&self, mut too_few: usize, mut best: Forecast) -> Result<Forecast> {
+        while too_few + 1 < best.plan.recomputed_layers {
+            let recomputed_layers = too_few.midpoint(best.plan.recomputed_layers);
+            let found = self.forecast(MemoryPlan { recomputed_layers, ..best.plan })?;
+            if found.fits() {
+                best = found;
+            } else {
+                too_few = recomputed_layers;
+            }
+        }
+        Ok(best)
     }
 
     /// Spends what is left of the budget on speed: on keeping outputs, then on expanded weights.

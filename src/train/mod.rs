@@ -13,6 +13,7 @@ pub mod run;
 mod scaler;
 pub mod schedule;
 pub mod setup;
+pub mod shape;
 mod shards;
 mod split;
 mod stop_token;

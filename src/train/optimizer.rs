@@ -1,13 +1,13 @@
 //! AdamW over the flat trainable vector.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use super::engine::TrainingEngine;
 use super::shards::Shards;
 use crate::args;
 use crate::backend::op::{AdamCoefficients, AdamW};
 use crate::backend::{DType, Device, Matrix, Op, Purpose};
 use crate::dist::ProcessGroup;
+use crate::model::Trainable;
 
 /// Of the weights that this rank updates.
 #[derive(Clone, Copy)]
@@ -44,19 +44,17 @@ impl Moments {
         device.run(Op::Zero(self.first))?;
         device.run(Op::Zero(self.second))
     }
-}
 
-impl TrainingEngine {
     pub fn update(
         &self,
         device: &mut Device,
         group: &ProcessGroup,
+        trainable: &Trainable,
         settings: &args::Optimizer,
         update: Update,
     ) -> Result<()> {
-        let Moments { shards, first, second } = *self.moments()?;
-        let trainable = &self.model.trainable;
-        let gradients = self.gradients()?;
+        let Moments { shards, first, second } = *self;
+        let gradients = trainable.gradients.context("the model is not being trained")?;
         let args::Optimizer { beta1, beta2, epsilon, weight_decay, .. } = *settings;
         let number = update.number as f64;
         let rate = update.learning_rate;

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::engine::RunShape;
 use super::fetch::{base_access, falls_back, fetch, open_adapter};
 use super::hardware::Hardware;
 use super::memory::{Forecast, Planner};
 use super::schedule::Steps;
+use super::shape::RunShape;
 use crate::args::{Mode, Plan};
 use crate::data::{self, Dataset};
 use crate::dist::{ProcessGroup, World};

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use super::engine::RunShape;
 use super::setup::Setup;
+use super::shape::RunShape;
 use crate::model::{BaseWeights, Trained};
 use crate::objective::ExampleKind;
 use crate::store::adapter::serving_note;

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::RunEnd;
 use super::loader::DataSplit;
 use super::replica::Replica;
+use super::state::RunEnd;
 use crate::args::Interval;
 use crate::data::Dataset;
 use crate::dist::{RankPhase, World};

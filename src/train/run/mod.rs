@@ -3,6 +3,7 @@
 //! Every rank runs the same loop. All see the same losses and norms, so all decide alike; what only
 //! one rank knows is broadcast before it decides anything. Only rank 0 touches `output_dir`.
 
+mod base;
 mod evaluator;
 mod guard;
 mod loader;
@@ -26,26 +27,10 @@ use evaluator::Evaluator;
 use guard::{Guard, Health};
 use loader::DataLoader;
 pub use ranks::{compare_arguments, plan_memory};
-use replica::Replica;
-use saver::Saver;
-pub use start::{earlier_commit, keep_global_batch};
-use step::TrainStep;
+pub use start::{Run, earlier_commit, keep_global_batch};
+pub use state::RunEnd;
 
 const STEPS_BETWEEN_DEVICE_CHECKS: u64 = 1000;
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum RunEnd {
-    Finished,
-    /// The run saved its state and stopped for this signal. The sentence says how to go on.
-    Signal(i32, String),
-}
-
-pub struct Run<'a> {
-    setup: &'a Setup,
-    replica: Replica<'a>,
-    step: TrainStep,
-    saver: Saver<'a>,
-}
 
 impl Run<'_> {
     /// Runs to the end, or until a rank gets a signal.

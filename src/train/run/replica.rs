@@ -3,7 +3,7 @@
 
 use anyhow::{Result, anyhow, ensure};
 
-use super::start::{ALL_WEIGHTS, load_weights};
+use super::base::{ALL_WEIGHTS, load_weights};
 use super::state::RunState;
 use crate::args::Plan;
 use crate::backend::conformance::Suite;
@@ -13,8 +13,9 @@ use crate::objective::Score;
 use crate::report::{EventKind, Reporter};
 use crate::train::batch::{Sample, StepBatch};
 use crate::train::checksum::hash_views;
-use crate::train::engine::{PendingPass, RunShape, StepGradients, TrainingEngine};
+use crate::train::engine::{PendingPass, StepGradients, TrainingEngine};
 use crate::train::setup::Setup;
+use crate::train::shape::RunShape;
 
 pub const FORWARD_OVERFLOW: &str = "The forward pass overflows in fp16, which no loss scale cures";
 

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::Run;
+use super::base::{ALL_WEIGHTS, short, sum_weights};
 use super::output_dir::Cleanup;
 use super::ranks::compare_loaded_model;
 use super::replica::Replica;
@@ -20,20 +20,18 @@ use crate::args::{Plan, Resume};
 use crate::backend::Device;
 use crate::dist::{ProcessGroup, RankPhase};
 use crate::model::checkpoint::TensorFiles;
-use crate::model::{Model, Spec, Storage, Trained, read_json};
+use crate::model::read_json;
 use crate::report::{PREDICTION_FILE, Reporter, STATE_FILE, TrainerState};
 use crate::store::checkpoint::{Checkpoint, WHOLE_LOG};
 use crate::store::durable::parent_of;
 use crate::store::ownership::set_aside;
 use crate::store::run_folder::{Identity, RunFolder};
-use crate::train::engine::MemoryPlan;
 use crate::train::setup::Setup;
+use crate::train::shape::MemoryPlan;
 
 const TRAINING_DATA: &str = "the training data";
 const CONTINUED: &str = "the checksum of the continued adapter";
 const WEIGHTS: &str = "the model's weights";
-/// Known once the base has been read whole. Until then `WEIGHTS` is a sample.
-pub(super) const ALL_WEIGHTS: &str = "the checksum of the model's weights";
 
 /// What rank 0 finds in `output_dir`.
 #[derive(Default)]
@@ -87,6 +85,14 @@ fn measures_result(folder: &RunFolder, setup: &Setup, identity: &Identity) -> bo
         Some((_, adapter)) => is_here(adapter) && trained.0.get(WEIGHTS) == identity.0.get(WEIGHTS),
         None => is_here(setup.base.folder()),
     })
+}
+
+/// A run that is ready for its next step.
+pub struct Run<'a> {
+    pub(super) setup: &'a Setup,
+    pub(super) replica: Replica<'a>,
+    pub(super) step: TrainStep,
+    pub(super) saver: Saver<'a>,
 }
 
 impl<'a> Run<'a> {
@@ -181,26 +187,6 @@ fn complete_log(log: &mut TrainerState, checkpoint: &Checkpoint, output_dir: &Pa
     log.complete(files.filter_map(|file| read_json(&file).ok()))
 }
 
-/// Returns the checksum of the base's weights.
-pub(super) fn load_weights(
-    model: &mut Model,
-    device: &mut Device,
-    setup: &Setup,
-    group: &ProcessGroup,
-) -> Result<String> {
-    let progress = group.progress();
-    let mut show = |done, total| progress.show("loading weights", done, total);
-    Ok(short(model.load(device, setup.base.folder(), &mut show)?.to_string()))
-}
-
-/// The same checksum, from a load that keeps nothing.
-fn sum_weights(setup: &Setup, group: &ProcessGroup) -> Result<String> {
-    let dry = &mut Device::dry();
-    let job = &setup.job;
-    let spec = Spec { storage: Storage::Dense, trained: Trained::Nothing, ..job.spec.clone() };
-    load_weights(&mut Model::allocate(dry, job.architecture.clone(), &spec)?, dry, setup, group)
-}
-
 /// A run that goes on with another number of ranks keeps the batch that it began with, as long as
 /// the batch of one process is still what it was. `trainer check` passes a group of one.
 pub fn keep_global_batch(
@@ -272,10 +258,6 @@ fn identify(setup: &Setup, group: &ProcessGroup) -> Result<Identity> {
     }
     group.require_same(contents)?;
     Ok(identity)
-}
-
-fn short(hash: String) -> String {
-    format!("#{}", &hash[..16])
 }
 
 /// The checkpoint that the arguments name, unless the same command has already gone on from it.

@@ -8,12 +8,20 @@ use crate::model::read_json;
 use crate::store::checkpoint::Checkpoint;
 use crate::store::run_folder::Identity;
 use crate::train::divergence::DivergenceDetector;
-use crate::train::engine::{MemoryPlan, StepGradients};
+use crate::train::engine::StepGradients;
 use crate::train::scaler::Scaler;
 use crate::train::schedule::Steps;
 use crate::train::setup::Setup;
+use crate::train::shape::MemoryPlan;
 
 pub const FILE: &str = "progress.json";
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum RunEnd {
+    Finished,
+    /// The run saved its state and stopped for this signal. The sentence says how to go on.
+    Signal(i32, String),
+}
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RunState {

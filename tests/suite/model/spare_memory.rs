@@ -1,9 +1,15 @@
-//! Kept outputs and expanded weights change no bit.
+//! Kept outputs and expanded weights change no bit, and no memory is left spare by recomputing.
 
 use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use trainer::args::Plan;
 use trainer::backend::{DType, Device, Purpose};
 use trainer::model::decoder::Passes;
 use trainer::model::{Architecture, Lora, Model, Spec, Trained};
+use trainer::train::bench;
+use trainer::train::hardware::Hardware;
+use trainer::train::memory::Planner;
+use trainer::train::shape::MemoryPlan;
 
 use super::support::*;
 use crate::support::on_gpu;
@@ -74,4 +80,30 @@ fn one_flipped_bit_of_a_copy_is_found_on_the_cpu() -> Result<()> {
 #[test]
 fn one_flipped_bit_of_a_copy_is_found_on_the_simulator() -> Result<()> {
     on_gpu(damage_is_found)
+}
+
+/// The wide, dense first layers save far more than the others.
+#[test]
+fn no_more_layers_are_recomputed_than_the_budget_needs() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let config = json!({
+        "model_type": "qwen3_moe", "vocab_size": 1000, "hidden_size": 512, "num_hidden_layers": 12,
+        "num_attention_heads": 4, "num_key_value_heads": 4, "intermediate_size": 16_384,
+        "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256,
+        "mlp_only_layers": [0, 1, 2, 3],
+    });
+    std::fs::write(folder.path().join("config.json"), config.to_string())?;
+    let flags = ["--max_seq_length", "8192", "--per_device_train_batch_size", "1"];
+    let flags = flags.into_iter().chain(["--optimizer_state", "resident"]);
+    let plan = Plan::from_flags(flags.chain(["--model_name_or_path", "m", "--train_file", "t"]))?;
+    let architecture = Architecture::read(folder.path())?;
+    let job = bench::job(&plan, architecture, spec(Trained::Adapter(lora(&[]))))?;
+    let unlimited = Planner::new(&job, &Hardware::AbsentGpu, &plan.memory);
+    for recomputed_layers in [1, 3, 7] {
+        let wanted =
+            MemoryPlan { micro_batch_tokens: 8192, recomputed_layers, ..Default::default() };
+        let budget = Some(unlimited.forecast(wanted)?.total());
+        assert_eq!(Planner { budget, ..unlimited }.plan()?.plan, wanted);
+    }
+    Ok(())
 }

@@ -1,0 +1,48 @@
+//! What a run is to do, and how it is fitted into memory.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::backend::DType;
+use crate::dist::World;
+use crate::model::{Architecture, Spec};
+use crate::objective::Objective;
+
+/// What is to be run, and how large it gets.
+#[derive(Clone, Debug)]
+pub struct RunShape {
+    pub architecture: Architecture,
+    pub spec: Spec,
+    pub objective: Arc<dyn Objective>,
+    pub longest_sequence: usize,
+    pub longest_example: usize,
+    /// The most tokens that one rank gets in a step.
+    pub step_tokens: usize,
+    /// The longest prompt with its answer, if the job generates any.
+    pub generated_tokens: Option<usize>,
+    pub world: World,
+}
+
+impl RunShape {
+    /// What an fp16 job becomes when it overflows.
+    pub fn in_bf16(&self) -> Self {
+        Self { spec: Spec { compute: DType::Bf16, ..self.spec.clone() }, ..self.clone() }
+    }
+}
+
+/// How a job trades speed for memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemoryPlan {
+    /// The most tokens in a pass, unless one example alone is longer.
+    pub micro_batch_tokens: usize,
+    pub recomputed_layers: usize,
+    /// Whether the optimizer state stays on the host.
+    pub paged: bool,
+    /// Whether layers keep the outputs of their norms and activation for the backward pass.
+    #[serde(default)]
+    pub keeps_outputs: bool,
+    /// Layers whose frozen weights are also kept ready to be multiplied.
+    #[serde(default)]
+    pub expanded_layers: usize,
+}
