@@ -189,14 +189,15 @@ impl Device {
     }
 
     /// Runs `first`, if there is one, and then `second`. When `second` takes what `first` makes, a
-    /// backend may spare itself a pass. The time counts as that of `second`.
+    /// backend may spare itself a pass. The time counts as that of the one with the matrix products.
     pub fn run_pair<'a>(&mut self, first: impl Into<Option<Op<'a>>>, second: Op<'_>) -> Result<()> {
         let Some(first) = first.into() else { return self.run(second) };
         if self.trace.is_some() {
             return self.run(first).and_then(|()| self.run(second));
         }
         let checked = (self.check(&first)?, self.check(&second)?);
-        self.execute(second.name(), |backend| backend.run_pair(checked.0, checked.1))
+        let name = if matches!(second, Op::Rotary(_)) { first.name() } else { second.name() };
+        self.execute(name, |backend| backend.run_pair(checked.0, checked.1))
     }
 
     /// The views that each operation of `pass` names. None is executed, so the views need not exist.
