@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::simd::math::sigmoid;
+use super::simd::math::{sigmoid, silu};
 use super::simd::vectorized;
 use super::view::runs;
 use super::{CpuEngine, Memory};
@@ -77,14 +77,7 @@ pub fn backward(
     })
 }
 
-/// Each of these three gives a function's value and slope.
-#[inline(always)]
-fn silu<const FUSED: bool>(x: f32) -> (f32, f32) {
-    let logistic = sigmoid::<FUSED>(x);
-    let value = x * logistic;
-    (value, logistic + value * (1.0 - logistic))
-}
-
+/// Like [`silu`], these two give a function's value and slope.
 #[inline(always)]
 fn gelu<const FUSED: bool>(x: f32) -> (f32, f32) {
     let square = x * x;

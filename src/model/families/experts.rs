@@ -2,9 +2,10 @@
 
 use anyhow::{Result, ensure};
 
+use super::llama;
 use crate::backend::op::{Activation, ExpertGroups, RoutingRule};
 use crate::model::config::Config;
-use crate::model::decoder::{AnyBody, Experts, Mlp, RoutedExperts, SharedExpert};
+use crate::model::decoder::{AnyBody, Experts, RoutedExperts, SharedExpert};
 use crate::model::{Architecture, ExpertStack, LinearModule};
 
 /// SwiGLU experts in `mlp.experts` under the router `mlp.gate`, with no auxiliary loss. The router
@@ -56,15 +57,6 @@ pub fn balance_weight(config: &Config) -> Result<f32> {
     Ok(if config.flag("output_router_logits", false)? { weight } else { 0.0 })
 }
 
-/// A SwiGLU MLP with these modules for gate, up and down.
-pub fn shared_mlp([gate, up, down]: [&'static str; 3], hidden: usize, width: usize) -> Mlp {
-    Mlp {
-        up: [gate, up].map(|name| LinearModule::new(name, width, hidden, false)).into(),
-        activation: Activation::SwiGlu,
-        down: LinearModule::new(down, hidden, width, false),
-    }
-}
-
 /// Puts `experts` in the place of the MLP, which is the last block, of each layer that `has_them`.
 pub fn replace_mlps(
     architecture: &mut Architecture,
@@ -92,7 +84,7 @@ pub fn qwen(config: &Config, shared: bool) -> Result<Experts> {
             "mlp.shared_expert.down_proj",
         ];
         let gate = LinearModule::new("mlp.shared_expert_gate", 1, hidden, false);
-        SharedExpert { mlp: shared_mlp(names, hidden, width), gate: Some(gate) }
+        SharedExpert { mlp: llama::gated_mlp(names, hidden, width, false), gate: Some(gate) }
     });
     Ok(Experts { routed, choice_bias: None, shared })
 }

@@ -30,7 +30,7 @@ fn describe(config: &Config) -> Result<Architecture> {
     let keys = ["n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"];
     let routed = experts::routed(config, keys, |rule| routing(config, rule))?;
     let width = config.size_or("n_shared_experts", 1)? * routed.down.inputs;
-    let mlp = experts::shared_mlp(SHARED, architecture.hidden, width);
+    let mlp = llama::gated_mlp(SHARED, architecture.hidden, width, false);
     let body = Experts {
         routed,
         choice_bias: Some("mlp.gate.e_score_correction_bias"),

@@ -66,14 +66,8 @@ pub fn with_activation(
     };
     let layout = HeadLayout { heads, kv_heads, size, interleaved: false };
     let attention = attention(hidden, layout, positions(size)?, biases);
-    let mlp = Mlp {
-        up: vec![
-            LinearModule::new("mlp.gate_proj", width, hidden, biases.mlp),
-            LinearModule::new("mlp.up_proj", width, hidden, biases.mlp),
-        ],
-        activation,
-        down: LinearModule::new("mlp.down_proj", hidden, width, biases.mlp),
-    };
+    let names = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"];
+    let mlp = Mlp { activation, ..gated_mlp(names, hidden, width, biases.mlp) };
     let modules = Modules {
         embedding: "model.embed_tokens",
         layers: "model.layers",
@@ -112,6 +106,20 @@ pub fn attention(
     ];
     let output = LinearModule::new("self_attn.o_proj", hidden, of_queries, biases.output);
     SelfAttention::new(heads, positions, qkv, output)
+}
+
+/// A SwiGLU MLP with these modules for gate, up and down.
+pub fn gated_mlp(
+    [gate, up, down]: [&'static str; 3],
+    hidden: usize,
+    width: usize,
+    bias: bool,
+) -> Mlp {
+    Mlp {
+        up: [gate, up].map(|name| LinearModule::new(name, width, hidden, bias)).into(),
+        activation: Activation::SwiGlu,
+        down: LinearModule::new(down, hidden, width, bias),
+    }
 }
 
 pub fn context(config: &Config) -> Result<usize> {

@@ -3,9 +3,9 @@
 use anyhow::{Result, ensure};
 
 use super::{Family, even_share, llama, rotary};
-use crate::backend::op::{Activation, HeadLayout, Pairing};
+use crate::backend::op::{HeadLayout, Pairing};
 use crate::model::config::Config;
-use crate::model::decoder::{Mlp, SelfAttention};
+use crate::model::decoder::SelfAttention;
 use crate::model::{Architecture, LinearModule, Modules};
 
 pub const FAMILY: Family = Family { model_type: "qwen", classes: &["QWenLMHeadModel"], describe };
@@ -34,14 +34,8 @@ fn describe(config: &Config) -> Result<Architecture> {
         vec![LinearModule::new("attn.c_attn", 3 * hidden, hidden, true)],
         LinearModule::new("attn.c_proj", hidden, hidden, false),
     );
-    let mlp = Mlp {
-        // `w2` is the gate.
-        up: ["mlp.w2", "mlp.w1"]
-            .map(|name| LinearModule::new(name, mlp_width, hidden, false))
-            .into(),
-        activation: Activation::SwiGlu,
-        down: LinearModule::new("mlp.c_proj", hidden, mlp_width, false),
-    };
+    // `w2` is the gate.
+    let mlp = llama::gated_mlp(["mlp.w2", "mlp.w1", "mlp.c_proj"], hidden, mlp_width, false);
     let modules = Modules {
         embedding: "transformer.wte",
         layers: "transformer.h",

@@ -4,9 +4,10 @@
 
 use std::ops::Range;
 
-use super::rows::{Allocator, row_dots, silu};
+use super::rows::{Allocator, row_dots};
 use super::{CHUNK, PerToken, Rule, padded_sizes};
 use crate::backend::cpu::simd::math::multiply_add;
+use crate::backend::cpu::simd::math::silu;
 use crate::backend::cpu::simd::{Simd, vectorized};
 use crate::backend::cpu::view::View;
 use crate::backend::op::{DeltaLayout, DeltaRule};

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use super::rows::{row_dots, silu};
+use super::rows::row_dots;
 use super::{PerToken, Rule};
+use crate::backend::cpu::simd::math::silu;
 use crate::backend::cpu::simd::vectorized;
 use crate::backend::cpu::view::View;
 

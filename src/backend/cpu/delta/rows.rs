@@ -5,7 +5,7 @@ use std::hint::black_box;
 
 use super::{CHUNK, PerToken};
 use crate::backend::DType::F32;
-use crate::backend::cpu::simd::math::{multiply_add, sigmoid};
+use crate::backend::cpu::simd::math::multiply_add;
 use crate::backend::cpu::simd::{Left, Panel, Simd, vectorized};
 use crate::backend::cpu::view::{Arena, LINE, View, runs};
 
@@ -63,13 +63,6 @@ pub fn transpose<'a>(simd: Simd, from: View<'_>, scratch: View<'a>) -> View<'a> 
         simd.transpose(from.slice_rows(rows.clone()), to.slice_cols(rows.start..rows.start + LINE));
     }
     to
-}
-
-/// The value and the derivative.
-#[inline(always)]
-pub fn silu<const FUSED: bool>(x: f32) -> (f32, f32) {
-    let open = sigmoid::<FUSED>(x);
-    (x * open, open + x * open * (1.0 - open))
 }
 
 vectorized! {

@@ -37,6 +37,14 @@ pub fn sigmoid<const FUSED: bool>(x: f32) -> f32 {
     1.0 / (1.0 + exp::<FUSED>(-x))
 }
 
+/// The value and the slope.
+#[inline(always)]
+pub fn silu<const FUSED: bool>(x: f32) -> (f32, f32) {
+    let logistic = sigmoid::<FUSED>(x);
+    let value = x * logistic;
+    (value, logistic + value * (1.0 - logistic))
+}
+
 /// Within 1e-6 of `tanh x`, relatively. Near 0 the quotient would cancel, so a series stands in.
 #[inline(always)]
 pub fn tanh<const FUSED: bool>(x: f32) -> f32 {
