@@ -264,7 +264,7 @@ impl BlockPass<'_> {
     }
 
     /// Memory that several layers use, each naming the same `owner` among them. It holds its values
-    /// through a pass in both directions.
+    /// through a pass in both directions. Layers that are described alike must name the same owner.
     pub(super) fn shared(
         &self,
         name: &'static str,

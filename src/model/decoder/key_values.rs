@@ -11,8 +11,8 @@ use crate::backend::{DType, Device, Matrix, Op};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum KeyValueSharing {
-    /// Later layers reuse this one's.
-    Stores,
+    /// Later layers reuse those of this one, which is `layer`.
+    Stores { layer: usize },
     /// This layer has no projections for them. `is_last` if no later layer reuses the same.
     Reuses { layer: usize, is_last: bool },
 }
@@ -24,9 +24,9 @@ impl KeyValueSharing {
         block: &BlockPass<'_>,
         kv: Matrix,
     ) -> Result<()> {
-        let shared = block.shared("kv", self.source(block), kv.shape(), kv.dtype);
+        let shared = block.shared("kv", self.source(), kv.shape(), kv.dtype);
         device.run(match self {
-            Self::Stores => Op::Convert { x: kv, y: shared },
+            Self::Stores { .. } => Op::Convert { x: kv, y: shared },
             Self::Reuses { .. } => Op::Convert { x: shared, y: kv },
         })
     }
@@ -38,18 +38,16 @@ impl KeyValueSharing {
         block: &BlockPass<'_>,
         d_kv: Matrix,
     ) -> Result<()> {
-        let sum = block.shared("d_kv", self.source(block), d_kv.shape(), DType::F32);
+        let sum = block.shared("d_kv", self.source(), d_kv.shape(), DType::F32);
         device.run(match self {
-            Self::Stores => Op::Scale(Scale::add(sum, d_kv)),
+            Self::Stores { .. } => Op::Scale(Scale::add(sum, d_kv)),
             Self::Reuses { is_last: true, .. } => Op::Convert { x: d_kv, y: sum },
             Self::Reuses { is_last: false, .. } => Op::Scale(Scale::add(d_kv, sum)),
         })
     }
 
-    fn source(self, block: &BlockPass<'_>) -> usize {
-        match self {
-            Self::Stores => block.layer.index,
-            Self::Reuses { layer, .. } => layer,
-        }
+    fn source(self) -> usize {
+        let (Self::Stores { layer } | Self::Reuses { layer, .. }) = self;
+        layer
     }
 }

@@ -106,10 +106,7 @@ impl Activations {
         let mut plans: Vec<Rc<[PlannedBuffer]>> = Vec::new();
         let mut shared: Vec<(BufferKey, usize)> = Vec::new();
         for (index, twin) in model.first_layers_alike().into_iter().enumerate() {
-            let owns_nothing = |plan: &&Rc<[PlannedBuffer]>| {
-                plan.iter().all(|it| (it.key.0, it.key.1) != (Lifetime::Shared, twin))
-            };
-            if let Some(known) = plans.get(twin).filter(owns_nothing) {
+            if let Some(known) = plans.get(twin) {
                 plans.push(known.clone());
                 continue;
             }
@@ -161,8 +158,10 @@ fn plan_layer(
     buffers.inputs.spans.set(device, &[(rows, 0)])?;
     let planned = RefCell::default();
     let mut traces = Vec::new();
-    for prefixes in [None, (!generates).then(|| buffers.inputs.prefixes.top(rows))] {
-        for dropout_rate in [0.0, model.spec.lora().map_or(0.0, |lora| lora.dropout as f32)] {
+    let shared_prefixes = (!generates).then(|| buffers.inputs.prefixes.top(rows));
+    let dropout = model.spec.lora().map(|lora| lora.dropout as f32).filter(|&rate| rate > 0.0);
+    for prefixes in [None].into_iter().chain(shared_prefixes.map(Some)) {
+        for dropout_rate in [0.0].into_iter().chain(dropout) {
             let pass = Pass { rows, prefixes, dropout_rate, ..Pass::default() };
             let layer =
                 LayerPass { model, index, buffers, memory: LayerMemory::Traced(&planned), pass };

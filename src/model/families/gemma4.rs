@@ -131,7 +131,7 @@ fn share_keys_and_values(
             );
         };
         let is_last = !sliding[index + 1..].contains(&slides);
-        attentions[layer].sharing = Some(KeyValueSharing::Stores);
+        attentions[layer].sharing = Some(KeyValueSharing::Stores { layer });
         attentions[index].sharing = Some(KeyValueSharing::Reuses { layer, is_last });
         attentions[index].keys_are_values = false;
         attentions[index].qkv.truncate(1);
