@@ -6,8 +6,9 @@ use anyhow::Result;
 
 use super::simd::math::{dot, soft_cap};
 use super::simd::{DropoutMask, vectorized};
-use super::view::{View, runs};
+use super::view::{View, run, runs};
 use super::{CpuEngine, Memory};
+use crate::backend::DType::F32;
 use crate::backend::Matrix;
 use crate::backend::op::{Factor, Gains, Growth, RowLengths, Scale};
 
@@ -15,6 +16,8 @@ use crate::backend::op::{Factor, Gains, Growth, RowLengths, Scale};
 const RUN: usize = 512;
 /// The columns of one task of a sum over rows: few, so that every thread gets some.
 const SUMMED_RUN: usize = 128;
+/// Its rows at a time. The next ones are fetched meanwhile, as they are too far apart to be foreseen.
+const STRIP: usize = 8;
 
 /// The gains of some columns.
 fn read_gains(memory: &Memory, gains: Gains, cols: Range<usize>, factors: &mut [f32]) {
@@ -45,6 +48,9 @@ pub fn scale(engine: &mut CpuEngine, memory: &Memory, op: Scale) -> Result<()> {
             for row in rows.clone() {
                 let own = |view| View::block(view, row..row + 1, cols.clone());
                 simd.read(own(x), values);
+                for ahead in [x, y].into_iter().chain(addend) {
+                    ahead.prefetch_row(row + 2, cols.clone());
+                }
                 match op.factor {
                     Factor::Position { positions, beta, interval } => {
                         let intervals = memory.view(positions).values::<u32>(row)[0] / interval;
@@ -82,17 +88,21 @@ pub fn scale_backward(
     let simd = engine.simd;
     let [x, dy] = views.map(|matrix| memory.view(matrix));
     engine.workers.runs((x.cols(), SUMMED_RUN), 0, &|_, cols| {
-        let mut buffers = [[0.0; SUMMED_RUN]; 4];
-        let [values, slopes, factors, sums] = buffers.each_mut().map(|all| &mut all[..cols.len()]);
+        let mut vectors = [[0.0; SUMMED_RUN]; 2];
+        let mut strips = [[0.0; STRIP * SUMMED_RUN]; 2];
+        let [factors, sums] = vectors.each_mut().map(|all| &mut all[..cols.len()]);
         read_gains(memory, gains, cols.clone(), factors);
-        for row in 0..x.rows() {
-            let own = |view| View::block(view, row..row + 1, cols.clone());
-            simd.read(own(x), values);
-            simd.read(own(dy), slopes);
-            add_products(simd, values, slopes, sums);
-            values.fill(0.0);
-            add_products(simd, slopes, factors, values);
-            simd.write(values, own(x));
+        let [x, dy] = [x, dy].map(|all| all.slice_cols(cols.clone()));
+        for (index, rows) in runs(x.rows(), STRIP).enumerate() {
+            let [values, slopes] =
+                strips.each_mut().map(|all| View::padded(all, rows.len(), cols.len(), F32));
+            let ahead = run(x.rows(), STRIP, index + 2);
+            x.slice_rows(ahead.clone()).prefetch();
+            simd.convert(x.slice_rows(rows.clone()), values);
+            dy.slice_rows(ahead).prefetch();
+            simd.convert(dy.slice_rows(rows.clone()), slopes);
+            differentiate(simd, values, slopes, factors, sums);
+            simd.convert(values, x.slice_rows(rows));
         }
         let Some(gradient) = gains.magnitudes.gradient else { return };
         let lengths = &memory.view(gains.lengths).values::<f32>(0)[cols.clone()];
@@ -132,5 +142,18 @@ pub fn row_lengths(engine: &mut CpuEngine, memory: &Memory, op: RowLengths) -> R
 vectorized! {
     fn add_products(a: &[f32], b: &[f32], sums: &mut [f32]) {
         sums.iter_mut().zip(a).zip(b).for_each(|((sum, a), b)| *sum += a * b);
+    }
+
+    /// Adds `x · dy` to each column's sum, and replaces `x` by its gradient.
+    fn differentiate(x: View<'_>, dy: View<'_>, factors: &[f32], sums: &mut [f32]) {
+        for row in 0..x.rows() {
+            let columns = sums.iter_mut().zip(factors).zip(dy.values::<f32>(row));
+            x.update(row, |x: &mut [f32]| {
+                for (x, ((sum, factor), dy)) in x.iter_mut().zip(columns) {
+                    *sum += *x * dy;
+                    *x = dy * factor;
+                }
+            });
+        }
     }
 }
