@@ -1,13 +1,15 @@
 //! Checksums of what a device holds.
 
 use anyhow::{Context, Result};
+use crc_fast::{CrcAlgorithm, Digest};
 
 use crate::backend::{DType, Device, Matrix};
 
-/// Reads contiguous views back a piece at a time.
-pub fn hash_views(device: &mut Device, views: &[Matrix]) -> Result<blake3::Hash> {
+/// Reads contiguous views back a piece at a time. A CRC finds a fault as surely as a cryptographic
+/// hash, and costs less than the copy.
+pub fn hash_views(device: &mut Device, views: &[Matrix]) -> Result<u64> {
     const PIECE_BYTES: usize = 4 << 20;
-    let mut hasher = blake3::Hasher::new();
+    let mut hasher = Digest::new(CrcAlgorithm::Crc64Nvme);
     let mut piece = vec![0u8; PIECE_BYTES];
     for view in views {
         let range = view.byte_range();

@@ -73,7 +73,7 @@ pub struct StepGradients {
     pub seconds: f64,
     /// The bits of this rank's loss and squared norm, and its gradients' hash, all from before the
     /// sum. They tell whose replay differs.
-    pub local: ([u64; 2], Option<blake3::Hash>),
+    pub local: ([u64; 2], Option<u64>),
 }
 
 impl StepGradients {

@@ -73,8 +73,8 @@ pub fn compare_loaded_model(replica: &mut Replica) -> Result<()> {
     }
     let mut views = replica.engine.model.frozen_bytes(&replica.device);
     views.push(replica.engine.model.trainable.values);
-    let hash = hash_views(&mut replica.device, &views)?.to_hex();
-    let loaded = [("the loaded model".into(), format!("#{}", &hash[..16]))];
+    let hash = hash_views(&mut replica.device, &views)?;
+    let loaded = [("the loaded model".into(), format!("#{hash:016x}"))];
     // A failing device can look like another model.
     replica
         .group
@@ -88,7 +88,7 @@ pub fn compare_weights(replica: &mut Replica) -> Result<()> {
         return Ok(());
     }
     let own = hash_views(&mut replica.device, &[replica.engine.model.trainable.values])?;
-    let all = replica.group.all_gather(*own.as_bytes())?;
+    let all = replica.group.all_gather(own)?;
     let holders = |hash| all.iter().filter(|&other| other == hash).count();
     // In a tie, rank 0's counts as the common one.
     let common = all.iter().max_by_key(|&hash| (holders(hash), *hash == all[0], hash));

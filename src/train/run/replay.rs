@@ -105,11 +105,11 @@ fn redo_overflow(
 }
 
 /// Equal for two computations exactly when they gave the same bits.
-fn fingerprint(replica: &mut Replica, of: &StepGradients) -> Result<(blake3::Hash, u64, u64)> {
+fn fingerprint(replica: &mut Replica, of: &StepGradients) -> Result<[u64; 3]> {
     let flat = replica.engine.gradients()?;
     let ranges = replica.engine.moments()?.shards.updated();
     let reduced = Vec::from_iter(ranges.map(|(range, _)| flat.slice_cols(range)));
-    Ok((hash_views(&mut replica.device, &reduced)?, of.summary.loss.to_bits(), of.norm.to_bits()))
+    Ok([hash_views(&mut replica.device, &reduced)?, of.summary.loss.to_bits(), of.norm.to_bits()])
 }
 
 /// Names the device that disagrees with itself, if a replay `differs` on any rank. `locally`: it

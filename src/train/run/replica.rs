@@ -41,7 +41,7 @@ pub struct Replica<'a> {
 #[derive(Default)]
 pub struct DeviceCheck {
     known_answers: Option<Suite>,
-    frozen_weights: Option<blake3::Hash>,
+    frozen_weights: Option<u64>,
     /// After a failed check, nothing that the device holds is saved.
     pub has_failed: bool,
 }
