@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+use bytemuck::{cast_slice, pod_collect_to_vec};
+use half::slice::HalfFloatSliceExt;
+use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,25 +50,34 @@ impl DType {
 
     /// The bytes of `values` in this type, rounded to nearest.
     pub fn encode(self, values: &[f32]) -> Vec<u8> {
-        let values = values.iter().copied();
+        let each = values.iter().copied();
         match self {
-            Self::F32 => values.flat_map(f32::to_le_bytes).collect(),
-            Self::Bf16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
-            Self::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
-            Self::U32 => values.flat_map(|value| (value as u32).to_le_bytes()).collect(),
-            Self::U8 => values.map(|value| value as u8).collect(),
+            Self::F32 => cast_slice(values).to_vec(),
+            Self::Bf16 => cast_slice(&Vec::<bf16>::from_f32_slice(values)).to_vec(),
+            Self::F16 => cast_slice(&Vec::<f16>::from_f32_slice(values)).to_vec(),
+            Self::U32 => each.flat_map(|value| (value as u32).to_le_bytes()).collect(),
+            Self::U8 => each.map(|value| value as u8).collect(),
         }
     }
 
     /// The values that `bytes` hold in this type.
     pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
-        let (words, halves) = (bytes.as_chunks().0.iter(), bytes.as_chunks().0.iter());
+        let mut values = vec![0.0; bytes.len() / self.bytes()];
+        self.decode_into(&bytes[..values.len() * self.bytes()], &mut values);
+        values
+    }
+
+    pub fn decode_into(self, bytes: &[u8], values: &mut [f32]) {
+        fn each<const N: usize>(bytes: &[u8], values: &mut [f32], read: impl Fn([u8; N]) -> f32) {
+            values.iter_mut().zip(bytes.as_chunks().0).for_each(|(to, &from)| *to = read(from));
+        }
+        assert_eq!(bytes.len(), values.len() * self.bytes());
         match self {
-            Self::F32 => words.map(|&word| f32::from_le_bytes(word)).collect(),
-            Self::Bf16 => halves.map(|&half| bf16::from_le_bytes(half).to_f32()).collect(),
-            Self::F16 => halves.map(|&half| f16::from_le_bytes(half).to_f32()).collect(),
-            Self::U32 => words.map(|&word| u32::from_le_bytes(word) as f32).collect(),
-            Self::U8 => bytes.iter().map(|&byte| f32::from(byte)).collect(),
+            Self::F32 => each(bytes, values, f32::from_le_bytes),
+            Self::Bf16 => each(bytes, values, |[low, high]| f32::from_le_bytes([0, 0, low, high])),
+            Self::F16 => pod_collect_to_vec::<u8, f16>(bytes).convert_to_f32_slice(values),
+            Self::U32 => each(bytes, values, |word| u32::from_le_bytes(word) as f32),
+            Self::U8 => each(bytes, values, |[byte]| f32::from(byte)),
         }
     }
 }

@@ -1,6 +1,8 @@
 //! The 4-bit NormalFloat format, as bitsandbytes stores it.
 
-use super::Matrix;
+use std::ops::Range;
+
+use super::{Matrix, runs};
 
 /// Weights that share a scale. Blocks run over the matrix flattened by rows.
 pub const BLOCK: usize = 64;
@@ -56,6 +58,31 @@ impl Nf4Weight {
             Scales::Plain(_) => 0.0,
             Scales::Nested { offset, .. } => offset,
         }
+    }
+
+    /// The rows of each of its [`Self::pieces`] but the last: about half a million weights, in whole
+    /// groups of blocks.
+    pub fn piece_rows(&self) -> usize {
+        let fewest = ((BLOCK * GROUP) >> self.cols.trailing_zeros()).max(1);
+        ((1 << 19) / self.cols).max(1).next_multiple_of(fewest).min(self.rows)
+    }
+
+    /// Runs of rows, each as a matrix of its own that is small enough to dequantise in a cache.
+    pub fn pieces(self) -> impl Iterator<Item = (Range<usize>, Self)> {
+        runs(self.rows, self.piece_rows()).map(move |rows| {
+            let (start, end) = (rows.start * self.cols, rows.end * self.cols);
+            let own = |all: Matrix, each: usize| all.slice_cols(start / each..end.div_ceil(each));
+            let scales = match self.scales {
+                Scales::Plain(scales) => Scales::Plain(own(scales, BLOCK)),
+                Scales::Nested { codes, group_scales, map, offset } => Scales::Nested {
+                    codes: own(codes, BLOCK),
+                    group_scales: own(group_scales, BLOCK * GROUP),
+                    map,
+                    offset,
+                },
+            };
+            (rows.clone(), Self { rows: rows.len(), codes: own(self.codes, 2), scales, ..self })
+        })
     }
 }
 

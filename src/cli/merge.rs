@@ -16,7 +16,7 @@ use crate::model::hub::HubAccess;
 use crate::report::Transfer;
 use crate::store::durable::require_space;
 use crate::store::merge::{Difference, Merge};
-use crate::store::ownership::is_free_for_folder;
+use crate::store::ownership::{FolderDraft, is_free_for_folder};
 use crate::store::plain::{add_stop_tokens, weight_bytes};
 use crate::store::text_files;
 use crate::text::{Template, Tokenizer};
@@ -59,7 +59,7 @@ struct MergeJob {
     dtype: DType,
     stop_tokens: Vec<u32>,
     /// Renamed to the output folder once the model in it has been checked.
-    staging: tempfile::TempDir,
+    staging: FolderDraft,
     output: PathBuf,
 }
 
@@ -91,8 +91,7 @@ impl MergeJob {
         fs::create_dir_all(parent).with_context(cannot_write)?;
         let needed = weight_bytes(base.folder(), &merge.architecture, dtype)?;
         require_space(parent, needed, "the merged model")?;
-        let staging = tempfile::Builder::new().prefix(".merging-").tempdir_in(parent);
-        let staging = staging.with_context(cannot_write)?;
+        let staging = FolderDraft::new(parent).with_context(cannot_write)?;
         let template = text(matches, "template");
         let stop_tokens = copy_text(staging.path(), &adapter_folder, base.folder(), template)?;
         Ok(Self { merge, dtype, stop_tokens, staging, output })

@@ -198,6 +198,16 @@ impl BaseTensor {
         runs(self.rows, step)
     }
 
+    /// Room for some of its rows. One buffer serves many pieces, since new memory takes longer to
+    /// get than to fill.
+    pub fn room_for<'a>(&self, rows: &Range<usize>, buffer: &'a mut Vec<f32>) -> &'a mut [f32] {
+        let length = rows.len() * self.cols;
+        if buffer.len() < length {
+            *buffer = vec![0.0; length];
+        }
+        &mut buffer[..length]
+    }
+
     /// Its shape in a checkpoint.
     pub fn shape(&self) -> Vec<usize> {
         match self.role {

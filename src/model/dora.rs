@@ -4,17 +4,12 @@
 //! so an update costs one pass of the rows of `A` through the projection, at half its scale.
 
 use std::collections::HashMap;
-use std::ops::Range;
 
 use anyhow::Result;
 
 use super::{BlockWeights, Part, TrainedTensor, WeightSlots, Weights};
-use crate::backend::nf4::{BLOCK, GROUP, Nf4Weight, Scales};
 use crate::backend::op::{Adapter, Gains, Growth, Linear, Projection, RowLengths, Weight};
-use crate::backend::{DType, Device, Matrix, Op, Purpose, runs};
-
-/// About as many weights are dequantised at a time to be measured.
-const PIECE: usize = 1 << 19;
+use crate::backend::{DType, Device, Matrix, Op, Purpose};
 
 /// What DoRA adds to an adapted projection.
 #[derive(Clone, Copy, Debug)]
@@ -103,10 +98,9 @@ impl DoraLengths {
             Weight::Dense(dense) => return measure(device, dense.value, lengths),
             Weight::Nf4(whole) => whole,
         };
-        let step = piece_rows(whole.cols).min(whole.rows);
+        let step = whole.piece_rows();
         let staging = device.allocate(Purpose::Staging, step, whole.cols, self.saved.dtype)?;
-        for rows in runs(whole.rows, step) {
-            let weight = rows_of(whole, rows.clone());
+        for (rows, weight) in whole.pieces() {
             let y = staging.top(rows.len());
             device.run(Op::Dequantize { weight, y })?;
             measure(device, y, lengths.slice_cols(rows))?;
@@ -136,24 +130,4 @@ impl DoraLengths {
             device.run(Op::RowLengths(RowLengths { x: b.value, growth, lengths }))
         })
     }
-}
-
-/// A number of rows that is also whole groups of blocks.
-fn piece_rows(cols: usize) -> usize {
-    let fewest = ((BLOCK * GROUP) >> cols.trailing_zeros()).max(1);
-    (PIECE / cols).max(1).next_multiple_of(fewest)
-}
-
-/// `rows` must start at a group of blocks.
-fn rows_of(whole: Nf4Weight, rows: Range<usize>) -> Nf4Weight {
-    let (start, end) = (rows.start * whole.cols, rows.end * whole.cols);
-    let own = |vector: Matrix, each: usize| vector.slice_cols(start / each..end.div_ceil(each));
-    let scales = match whole.scales {
-        Scales::Plain(scales) => Scales::Plain(own(scales, BLOCK)),
-        Scales::Nested { codes, group_scales, map, offset } => {
-            let (codes, group_scales) = (own(codes, BLOCK), own(group_scales, BLOCK * GROUP));
-            Scales::Nested { codes, group_scales, map, offset }
-        }
-    };
-    Nf4Weight { rows: rows.len(), cols: whole.cols, codes: own(whole.codes, 2), scales }
 }

@@ -51,12 +51,22 @@ impl BaseTensor {
     }
 
     /// Those of [`Self::matrices`] that make up these rows.
-    pub fn matrices_in(&self, rows: Range<usize>) -> impl Iterator<Item = Self> {
+    fn matrices_in(&self, rows: Range<usize>) -> impl Iterator<Item = Self> {
         let of_stack = self.stack().into_iter().flat_map(move |stack| {
             let each = stack.matrix_rows();
             (rows.start / each..rows.end / each).map(move |index| self.matrix(stack, index))
         });
         of_stack.chain(self.stack().is_none().then(|| self.clone()))
+    }
+
+    /// The same, each with its part of the rows' `values`.
+    pub fn matrices_with<'a>(
+        &self,
+        rows: Range<usize>,
+        values: &'a mut [f32],
+    ) -> impl Iterator<Item = (Self, &'a mut [f32])> {
+        let each = self.stack().map_or(self.rows, |stack| stack.matrix_rows());
+        self.matrices_in(rows).zip(values.chunks_mut(each * self.cols))
     }
 
     fn matrix(&self, stack: ExpertStack, index: usize) -> Self {

@@ -20,6 +20,7 @@ mod steps;
 mod tensorboard;
 mod transfer;
 
+pub use abridged::CheckpointLog;
 pub use answers::{GeneratedAnswer, SHOWN_ANSWERS};
 pub use compare::Comparison;
 pub use format::first_few;

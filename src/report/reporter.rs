@@ -24,6 +24,10 @@ use crate::store::durable::{parent_of, pretty};
 use crate::store::run_folder::RunFolder;
 
 pub const STATE: &str = "trainer_state.json";
+/// From so many log entries on, the state takes long to write. A save then rewrites it only if the
+/// run has gone on for `PAUSE_FACTOR` times as long as the last writing took.
+const LONG_LOG: usize = 1000;
+const PAUSE_FACTOR: u32 = 50;
 
 /// Until `open` it only prints. After that, an output that cannot be written gives one warning and
 /// never ends the run.
@@ -42,6 +46,7 @@ pub struct Reporter {
     unlogged: Vec<String>,
     throughput: Throughput,
     clock: Instant,
+    next_refresh: Instant,
     has_warned: bool,
     last_note: Option<String>,
     /// Further entries of `train_results.json`.
@@ -71,6 +76,7 @@ impl Reporter {
             unlogged: Vec::new(),
             throughput: Throughput::default(),
             clock: Instant::now(),
+            next_refresh: Instant::now(),
             has_warned: false,
             last_note: None,
             added_results: Vec::new(),
@@ -293,11 +299,14 @@ impl Reporter {
         if let Status::Stopped(why) | Status::Failed(why) = status {
             self.log(|logs, _| logs.line(why));
         }
-        if self.plan.run.train {
+        let started = Instant::now();
+        let pauses = self.state.log_history.len() > LONG_LOG && started < self.next_refresh;
+        if self.plan.run.train && (has_ended || !pauses) {
             self.write(folder.as_deref_mut(), |this, folder| {
                 let page = page::render(&this.plan, &this.state, &this.info, status);
                 this.put(folder, &[(STATE, &pretty(&this.state)?), (page::FILE, page.as_bytes())])
             });
+            self.next_refresh = Instant::now() + PAUSE_FACTOR * started.elapsed();
         }
         if let Status::Finished = status {
             self.write(folder.as_deref_mut(), Self::write_results);

@@ -17,7 +17,7 @@ use crate::model::read_json;
 pub const FORMAT_VERSION: u32 = 1;
 const MANIFEST: &str = "checkpoint.json";
 /// Only the newest checkpoint has this file, and none needs it, so the manifest leaves it out.
-pub const WHOLE_LOG: &str = "whole_log.json";
+pub const EARLIER_LOG: &str = "earlier_log.jsonl";
 /// Only tensor files are larger.
 const LARGE_BYTES: u64 = 256 << 20;
 
@@ -64,20 +64,20 @@ impl Checkpoint {
         Ok(Self { path: path.to_owned(), manifest })
     }
 
-    /// Has `fill` write the files, then makes them durable and gives the folder its name.
+    /// Has `fill` write the files, then makes them durable and gives the folder its name. `fill`
+    /// returns the hashes that it knows, so that those files are not read again.
     pub fn write(
         folder: &Path,
         step: u64,
         healthy: bool,
-        fill: impl FnOnce(&Path) -> Result<()>,
+        fill: impl FnOnce(&Path) -> Result<BTreeMap<String, String>>,
     ) -> Result<Self> {
         let staging = stage(folder)?;
-        fill(staging.path())?;
-        let mut files = BTreeMap::new();
+        let mut files = fill(staging.path())?;
         for name in file_names(staging.path())? {
             let file = staging.path().join(&name);
             sync(&file)?;
-            if name != WHOLE_LOG {
+            if name != EARLIER_LOG && !files.contains_key(&name) {
                 files.insert(name, hash(&file)?);
             }
         }
@@ -88,11 +88,14 @@ impl Checkpoint {
         fs::rename(staging.path(), &path)
             .with_context(|| format!("cannot create {}", path.display()))?;
         sync(folder)?;
-        let older = Self::paths_in(folder)?.into_iter().skip_while(|it| *it != path).skip(1);
-        for older in older.filter(|it| it.join(WHOLE_LOG).exists() && Self::open(it).is_ok()) {
-            durable::remove(&older.join(WHOLE_LOG))?;
-        }
         Ok(Self { path, manifest })
+    }
+
+    /// The checkpoints of earlier steps that lie beside this one.
+    pub fn older(&self) -> Result<Vec<Self>> {
+        let mut all = Self::all_in(durable::parent_of(&self.path))?;
+        all.retain(|other| other.step() < self.step());
+        Ok(all)
     }
 
     pub fn step(&self) -> u64 {
@@ -156,7 +159,9 @@ impl Checkpoint {
                 durable::remove(&self.path.join(name))?;
             }
         }
-        [WHOLE_LOG, MANIFEST].iter().try_for_each(|name| durable::remove(&self.path.join(name)))?;
+        [EARLIER_LOG, MANIFEST]
+            .iter()
+            .try_for_each(|name| durable::remove(&self.path.join(name)))?;
         match fs::remove_dir(&self.path) {
             Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Ok(()),
             other => other.with_context(|| format!("cannot remove {}", self.path.display())),
@@ -192,7 +197,10 @@ mod tests {
     use super::*;
 
     fn write(folder: &Path, step: u64, healthy: bool) -> Checkpoint {
-        let fill = |into: &Path| Ok(fs::write(into.join("weights"), step.to_le_bytes())?);
+        let fill = |into: &Path| {
+            fs::write(into.join("weights"), step.to_le_bytes())?;
+            Ok(BTreeMap::new())
+        };
         Checkpoint::write(folder, step, healthy, fill).unwrap()
     }
 

@@ -7,10 +7,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
+use rustix::fs::{Advice, fadvise};
 use serde::Serialize;
 use tempfile::TempDir;
 
 const STAGING_PREFIX: &str = ".trainer-partial-";
+/// The disk gets a large file in pieces of this size, so that the final sync has little to wait for.
+const WRITEBACK_BYTES: u64 = 8 << 20;
 
 /// The folder that holds a path, which for a bare name is the current one.
 pub fn parent_of(path: &Path) -> &Path {
@@ -65,6 +68,11 @@ pub fn file_names(folder: &Path) -> Result<Vec<String>> {
 pub struct PendingFile {
     path: PathBuf,
     file: BufWriter<tempfile::NamedTempFile>,
+    /// Whether what has reached the disk stays in the page cache, for a reader that comes soon.
+    pub is_cached: bool,
+    written: u64,
+    /// How much of that the disk has been given.
+    sent: u64,
 }
 
 impl PendingFile {
@@ -73,11 +81,26 @@ impl PendingFile {
             .prefix(STAGING_PREFIX)
             .make_in(parent_of(path), |path| File::create_new(path))
             .with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(Self { path: path.to_owned(), file: BufWriter::new(file) })
+        Ok(Self {
+            path: path.to_owned(),
+            file: BufWriter::new(file),
+            is_cached: true,
+            written: 0,
+            sent: 0,
+        })
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file.write_all(bytes).with_context(|| format!("cannot write {}", self.path.display()))
+        let written = self.file.write_all(bytes);
+        written.with_context(|| format!("cannot write {}", self.path.display()))?;
+        self.written += bytes.len() as u64;
+        if self.written - self.sent >= WRITEBACK_BYTES {
+            // This hint starts writing the dirty pages, and frees the clean ones.
+            let from = if self.is_cached { self.sent } else { 0 };
+            fadvise(self.file.get_ref(), from, None, Advice::DontNeed).ok();
+            self.sent = self.written;
+        }
+        Ok(())
     }
 
     pub fn rewrite(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
@@ -89,7 +112,7 @@ impl PendingFile {
     }
 
     pub fn finish(self) -> Result<()> {
-        let Self { path, file } = self;
+        let Self { path, file, .. } = self;
         let persist = || -> std::io::Result<()> {
             let file = file.into_inner()?;
             file.as_file().sync_all()?;

@@ -7,13 +7,12 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::Tensor;
-use itertools::Itertools;
 use rayon::prelude::*;
 
 use super::adapter::{SavedAdapter, TokenRow};
 use super::plain;
 use crate::backend::{DType, Device, mix};
-use crate::model::layerwise::{self, Tensors, Values};
+use crate::model::layerwise::{self, Tensors};
 use crate::model::{
     Architecture, BaseTensor, BaseWeights, Lora, Part, Role, Spec, Storage, Trained,
 };
@@ -93,26 +92,32 @@ impl Merge {
         dtype: DType,
         mut progress: impl FnMut(usize),
     ) -> Result<()> {
-        plain::write(folder, &self.base_folder, &self.architecture, dtype, |tensor, rows| {
-            self.merged(device, tensor, rows).inspect(|values| progress(values.len()))
-        })
+        plain::write(
+            folder,
+            &self.base_folder,
+            &self.architecture,
+            dtype,
+            |tensor, rows, values| {
+                self.read_merged(device, tensor, rows, values).map(|()| progress(values.len()))
+            },
+        )
     }
 
-    /// One of [`BaseTensor::pieces`], with the adapter folded in.
-    pub(super) fn merged(
+    /// Reads one of [`BaseTensor::pieces`], with the adapter folded in.
+    pub(super) fn read_merged(
         &self,
         device: &mut Device,
         tensor: &BaseTensor,
         rows: Range<usize>,
-    ) -> Result<Vec<f32>> {
-        let mut values = self.unmerged(device, tensor, rows)?;
-        if let Some(factors) = &values.factors {
-            self.add_product(&mut values.base, factors, tensor)?;
+        values: &mut [f32],
+    ) -> Result<()> {
+        if let Some(factors) = self.read_unmerged(device, tensor, rows, values)? {
+            self.add_product(values, &factors, tensor)?;
         }
-        if let Some(gains) = self.gains(tensor, &values.base)? {
-            scale_rows(&mut values.base, &gains);
+        if let Some(gains) = self.gains(tensor, values)? {
+            scale_rows(values, &gains);
         }
-        Ok(values.base)
+        Ok(())
     }
 
     pub(super) fn lora(&self) -> &Lora {
@@ -122,7 +127,8 @@ impl Merge {
     /// The trained tokens of an embedding or head, each with what training added to its row.
     pub(super) fn token_changes(&self, table: &BaseTensor) -> Result<Vec<(usize, Vec<f32>)>> {
         let change = |row: &TokenRow| {
-            let before = self.base.rows(table, row.token..row.token + 1)?;
+            let mut before = vec![0.0; table.cols];
+            self.base.read_rows(table, row.token..row.token + 1, &mut before)?;
             let mut values = before.clone();
             row.apply(&mut values);
             values.iter_mut().zip(before).for_each(|(value, before)| *value -= before);
@@ -147,28 +153,24 @@ impl Merge {
         })
     }
 
-    fn unmerged(
+    /// Returns the factors that are still to be added.
+    fn read_unmerged(
         &self,
         device: &mut Device,
         tensor: &BaseTensor,
         rows: Range<usize>,
-    ) -> Result<Values> {
-        let mut base = match self.adapter.find(Part::Base, tensor) {
-            Some(trained) => trained.rows(rows.clone())?,
-            None => base_rows(
-                device,
-                &self.base,
-                &self.architecture,
-                self.storage,
-                tensor,
-                rows.clone(),
-            )?,
-        };
+        values: &mut [f32],
+    ) -> Result<Option<[Vec<f32>; 2]>> {
+        let Self { base, architecture, storage, .. } = self;
+        match self.adapter.find(Part::Base, tensor) {
+            Some(trained) => trained.read_floats(rows.start * tensor.cols, values),
+            None => read_base(device, base, architecture, *storage, tensor, rows.clone(), values),
+        }?;
         let trained = self.token_rows.get(&tensor.role).into_iter().flatten();
         for row in trained.filter(|row| rows.contains(&row.token)) {
-            row.apply(&mut base[(row.token - rows.start) * tensor.cols..][..tensor.cols]);
+            row.apply(&mut values[(row.token - rows.start) * tensor.cols..][..tensor.cols]);
         }
-        Ok(Values { base, factors: self.factors(tensor, rows)? })
+        self.factors(tensor, rows)
     }
 
     /// `A` and `B` for one of [`BaseTensor::pieces`].
@@ -211,7 +213,8 @@ impl Merge {
         [a, b]: &[Vec<f32>; 2],
         tensor: &BaseTensor,
     ) -> Result<()> {
-        const ROWS: usize = 256;
+        /// Their product stays in a core's cache.
+        const ROWS: usize = 32;
         let (rank, _) = self.lora.size_on(tensor);
         let scale = self.lora.scale_on(tensor);
         let host = &candle_core::Device::Cpu;
@@ -230,7 +233,7 @@ impl Merge {
         let stored =
             self.adapter.find(Part::Magnitude, tensor).filter(|_| self.lora.adapts(tensor));
         let Some(stored) = stored else { return Ok(None) };
-        let rows = summed.chunks(tensor.cols).map(length).zip(stored.all_floats()?);
+        let rows = summed.par_chunks(tensor.cols).map(length).zip(stored.all_floats()?);
         let gain = |(length, magnitude)| if length > 0.0 { magnitude / length as f32 } else { 0.0 };
         Ok(Some(rows.map(gain).collect()))
     }
@@ -242,16 +245,22 @@ impl Tensors for Merge {
     }
 
     /// Without dropout, DoRA is LoRA with the rows of `W` and `B` scaled by its gains.
-    fn read(&self, device: &mut Device, tensor: &BaseTensor, rows: Range<usize>) -> Result<Values> {
-        let mut values = self.unmerged(device, tensor, rows)?;
-        if let Some(factors) = values.factors.as_mut().filter(|_| self.lora.dora) {
-            let mut summed = values.base.clone();
+    fn read(
+        &self,
+        device: &mut Device,
+        tensor: &BaseTensor,
+        rows: Range<usize>,
+        values: &mut [f32],
+    ) -> Result<Option<[Vec<f32>; 2]>> {
+        let mut factors = self.read_unmerged(device, tensor, rows, values)?;
+        if let Some(factors) = factors.as_mut().filter(|_| self.lora.dora) {
+            let mut summed = values.to_vec();
             self.add_product(&mut summed, factors, tensor)?;
             let gains = self.gains(tensor, &summed)?.context("a magnitude is missing")?;
-            scale_rows(&mut values.base, &gains);
+            scale_rows(values, &gains);
             scale_rows(&mut factors[1], &gains);
         }
-        Ok(values)
+        Ok(factors)
     }
 }
 
@@ -261,8 +270,14 @@ impl Tensors for BaseWeights {
         Trained::Nothing
     }
 
-    fn read(&self, _: &mut Device, tensor: &BaseTensor, rows: Range<usize>) -> Result<Values> {
-        Ok(Values { base: self.rows(tensor, rows)?, factors: None })
+    fn read(
+        &self,
+        _: &mut Device,
+        tensor: &BaseTensor,
+        rows: Range<usize>,
+        values: &mut [f32],
+    ) -> Result<Option<[Vec<f32>; 2]>> {
+        self.read_rows(tensor, rows, values).map(|()| None)
     }
 }
 
@@ -280,21 +295,22 @@ pub(super) fn ensure_form(
     Ok(())
 }
 
-/// One of [`BaseTensor::pieces`] of a base, as a run with this `storage` holds it.
-pub(super) fn base_rows(
+/// Reads one of [`BaseTensor::pieces`] of a base, as a run with this `storage` holds it.
+pub(super) fn read_base(
     device: &mut Device,
     base: &BaseWeights,
     architecture: &Architecture,
     storage: Storage,
     tensor: &BaseTensor,
     rows: Range<usize>,
-) -> Result<Vec<f32>> {
+    values: &mut [f32],
+) -> Result<()> {
     // Only a router can be in 4 bits in the file and not in training.
     let storage =
         if base.is_quantized(tensor) { storage } else { storage.of(tensor, architecture) };
-    let Storage::Nf4 { double } = storage else { return base.rows(tensor, rows) };
-    let matrices = tensor.matrices_in(rows).map(|matrix| base.dequantized(device, &matrix, double));
-    matrices.process_results(|matrices| matrices.concat())
+    let Storage::Nf4 { double } = storage else { return base.read_rows(tensor, rows, values) };
+    let mut matrices = tensor.matrices_with(rows, values);
+    matrices.try_for_each(|(matrix, values)| base.read_dequantized(device, &matrix, double, values))
 }
 
 pub(super) fn length(values: &[f32]) -> f64 {

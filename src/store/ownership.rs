@@ -8,11 +8,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::durable::{parent_of, stage, staged_in, sync, write_json};
+use super::durable::{file_names, parent_of, stage, staged_in, sync, write_json};
 use crate::model::read_json;
 
 /// What [`write_alone`] calls its file in the staging folder.
 const DRAFT: &str = "draft";
+const FOLDER_DRAFT_PREFIX: &str = ".trainer-draft-";
 
 /// What we know of a file that we wrote.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -123,6 +124,42 @@ pub fn remove_abandoned_drafts(folder: &Path) {
     }
 }
 
+/// A hidden folder that is to be renamed once it is whole.
+pub struct FolderDraft {
+    folder: tempfile::TempDir,
+    _lock: File,
+}
+
+impl FolderDraft {
+    /// Also removes those that killed processes left in `parent`.
+    pub fn new(parent: &Path) -> Result<Self> {
+        for name in file_names(parent)?.iter().filter(|it| it.starts_with(FOLDER_DRAFT_PREFIX)) {
+            let old = parent.join(name);
+            // A writer takes the lock before it writes.
+            let is_begun = old.read_dir().is_ok_and(|mut files| files.next().is_some());
+            if is_begun && File::open(&old).is_ok_and(|folder| folder.try_lock().is_ok()) {
+                fs::remove_dir_all(old).ok();
+            }
+        }
+        let folder = tempfile::Builder::new().prefix(FOLDER_DRAFT_PREFIX).tempdir_in(parent)?;
+        let lock = File::open(folder.path())?;
+        lock.try_lock().ok();
+        Ok(Self { folder, _lock: lock })
+    }
+
+    pub fn path(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Leaves it to the user, under a name that is neither hidden nor removed later.
+    pub fn keep(self) -> PathBuf {
+        let hidden = self.folder.keep();
+        let name = hidden.file_name().unwrap_or_default().to_string_lossy();
+        let visible = hidden.with_file_name(name.trim_start_matches('.'));
+        if fs::rename(&hidden, &visible).is_ok() { visible } else { hidden }
+    }
+}
+
 /// Whose file [`write_alone`] would find at `path`, for work that is too long to be refused at its end.
 pub fn owner_alone(path: &Path, notes: Option<&Path>) -> Result<Owner> {
     if is_stream(path) {
@@ -156,4 +193,24 @@ fn is_stream(path: &Path) -> bool {
 pub fn private_folder(parent: &Path, prefix: &str) -> Result<tempfile::TempDir> {
     let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
     Ok(tempfile::Builder::new().prefix(prefix).permissions(private).tempdir_in(parent)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_draft_folder_of_a_killed_process_is_removed() {
+        let parent = tempfile::tempdir().unwrap();
+        let [running, killed, kept] = [(); 3].map(|()| {
+            let draft = FolderDraft::new(parent.path()).unwrap();
+            fs::write(draft.path().join("weights"), "half").unwrap();
+            draft
+        });
+        let FolderDraft { folder, _lock: lock } = killed;
+        lock.unlock().unwrap();
+        let (killed, kept) = (folder.keep(), kept.keep());
+        FolderDraft::new(parent.path()).unwrap();
+        assert_eq!([running.path(), &killed, &kept].map(Path::exists), [true, false, true]);
+    }
 }

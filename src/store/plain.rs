@@ -21,9 +21,9 @@ const SHARD_BYTES: usize = 5_000_000_000;
 /// back. `base` is the folder that it was loaded from.
 pub fn write_trained(folder: &Path, base: &Path, device: &mut Device, model: &Model) -> Result<()> {
     ensure!(model.spec.trained == Trained::Everything, "this model was not trained in full");
-    let rows_of = |tensor: &BaseTensor, rows: Range<usize>| {
+    let rows_of = |tensor: &BaseTensor, rows: Range<usize>, values: &mut [f32]| {
         let all = model.float32_values(tensor).context("a tensor was not trained")?;
-        device.download::<f32>(all.reshape(tensor.rows, tensor.cols).slice_rows(rows))
+        device.download_into(all.reshape(tensor.rows, tensor.cols).slice_rows(rows), values)
     };
     write_in_pieces(folder, base, &model.architecture, model.spec.compute, small_pieces, rows_of)?;
     checksum::verify_model(folder).context("the disk may be failing")?;
@@ -36,15 +36,15 @@ fn small_pieces(tensor: &BaseTensor) -> Vec<Range<usize>> {
     (0..tensor.rows).step_by(step).map(|start| start..tensor.rows.min(start + step)).collect()
 }
 
-/// Writes the model into an existing folder, asking `values` for one piece of a tensor at a time.
+/// Writes the model into an existing folder, having `fill` give one piece of a tensor at a time.
 pub fn write(
     folder: &Path,
     base: &Path,
     architecture: &Architecture,
     dtype: DType,
-    values: impl FnMut(&BaseTensor, Range<usize>) -> Result<Vec<f32>>,
+    fill: impl FnMut(&BaseTensor, Range<usize>, &mut [f32]) -> Result<()>,
 ) -> Result<()> {
-    write_in_pieces(folder, base, architecture, dtype, |tensor| tensor.pieces().collect(), values)
+    write_in_pieces(folder, base, architecture, dtype, |tensor| tensor.pieces().collect(), fill)
 }
 
 fn write_in_pieces(
@@ -53,11 +53,11 @@ fn write_in_pieces(
     architecture: &Architecture,
     dtype: DType,
     pieces: Pieces,
-    values: impl FnMut(&BaseTensor, Range<usize>) -> Result<Vec<f32>>,
+    fill: impl FnMut(&BaseTensor, Range<usize>, &mut [f32]) -> Result<()>,
 ) -> Result<()> {
     let stored = base_to_follow(base, architecture)?;
     let tensors = shards::contents(architecture, stored.as_ref(), dtype)?;
-    shards::write(folder, &tensors, SHARD_BYTES, pieces, values)?;
+    shards::write(folder, &tensors, SHARD_BYTES, pieces, fill)?;
     copied_files(base)?.iter().try_for_each(|name| copy_into(folder, &base.join(name)))?;
     write_json(&folder.join("config.json"), &config(base, architecture, dtype)?)
 }
@@ -154,8 +154,8 @@ mod tests {
         let original = BaseWeights::open(&base, &architecture)?;
         let limit = 100_000;
         let contents = shards::contents(&architecture, None, DType::Bf16)?;
-        shards::write(folder.path(), &contents, limit, small_pieces, |tensor, rows| {
-            original.rows(tensor, rows)
+        shards::write(folder.path(), &contents, limit, small_pieces, |tensor, rows, values| {
+            original.read_rows(tensor, rows, values)
         })?;
         for file in folder.path().read_dir()? {
             assert!(file?.metadata()?.len() < limit as u64 + 2000);

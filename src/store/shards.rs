@@ -73,7 +73,7 @@ pub fn write(
     tensors: &[OutputTensor<'_>],
     shard_bytes: usize,
     pieces: Pieces,
-    mut values: impl FnMut(&BaseTensor, Range<usize>) -> Result<Vec<f32>>,
+    mut fill: impl FnMut(&BaseTensor, Range<usize>, &mut [f32]) -> Result<()>,
 ) -> Result<()> {
     let mut filled = 0;
     let shards = tensors.chunk_by(|last, next| {
@@ -83,6 +83,7 @@ pub fn write(
         fits
     });
     let shards: Vec<_> = shards.collect();
+    let mut buffer = Vec::new();
     let mut weight_map = Map::new();
     for (index, shard) in shards.iter().enumerate() {
         let file = match shards.len() {
@@ -98,10 +99,12 @@ pub fn write(
             match &tensor.content {
                 TensorContent::Computed(tensor, dtype) => {
                     pieces(tensor).into_iter().try_for_each(|rows| {
-                        writer.write_as(*dtype, &tensor.name(), &values(tensor, rows)?)
+                        let values = tensor.room_for(&rows, &mut buffer);
+                        fill(tensor, rows, values)?;
+                        writer.write_as(*dtype, &tensor.name(), values)
                     })?
                 }
-                TensorContent::Copied(stored) => stored.copy(|bytes| writer.write_bytes(bytes))?,
+                TensorContent::Copied(stored) => stored.copy(|bytes| writer.append(&[bytes]))?,
             }
         }
         weight_map.extend(headers.into_iter().map(|header| (header.name, json!(file))));

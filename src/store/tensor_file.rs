@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use rayon::prelude::*;
 use serde_json::{Map, json};
 
 use super::checksum;
@@ -11,8 +12,9 @@ use crate::backend::{DType, Device, Matrix};
 use crate::model::TrainedTensor;
 use crate::model::checkpoint::{StoredTensor, all_finite, safetensors_name};
 
-/// The values that are rounded and written at a time.
+/// The values that a core rounds at a time.
 pub(super) const PIECE: usize = 1 << 18;
+const PIECES_AT_ONCE: usize = 16;
 
 /// What a file says of one tensor.
 #[derive(Clone)]
@@ -40,10 +42,15 @@ impl TensorHeader {
     }
 }
 
+fn headers(tensors: &[(String, Vec<usize>)], dtype: DType) -> Result<Vec<TensorHeader>> {
+    tensors.iter().cloned().map(|(name, shape)| TensorHeader::new(name, shape, dtype)).collect()
+}
+
 pub struct TensorWriter {
     file: PendingFile,
     header: Vec<u8>,
-    values: blake3::Hasher,
+    /// Of the values, or of all bytes in a file that has no checksum.
+    hasher: blake3::Hasher,
     /// Of [`TensorWriter::write`].
     dtype: DType,
     bytes_left: usize,
@@ -57,20 +64,31 @@ impl TensorWriter {
         tensors: &[(String, Vec<usize>)],
         notes: &[(&str, String)],
     ) -> Result<Self> {
-        let headers =
-            tensors.iter().cloned().map(|(name, shape)| TensorHeader::new(name, shape, dtype));
-        Ok(Self { dtype, ..Self::mixed(path, &headers.collect::<Result<Vec<_>>>()?, notes)? })
+        Ok(Self { dtype, ..Self::mixed(path, &headers(tensors, dtype)?, notes)? })
     }
 
-    /// The same for tensors of several types.
+    /// For float32 tensors whose [hash](Self::hash) a checkpoint's manifest keeps in place of a
+    /// checksum. They are seldom read, so they stay out of the page cache.
+    pub fn for_checkpoint(path: &Path, tensors: &[(String, Vec<usize>)]) -> Result<Self> {
+        let mut writer = Self::start(path, &headers(tensors, DType::F32)?, &[])?;
+        writer.file.is_cached = false;
+        writer.hasher.update(&(writer.header.len() as u64).to_le_bytes()).update(&writer.header);
+        Ok(writer)
+    }
+
+    /// As [`Self::create`], for tensors of several types.
     pub(super) fn mixed(
         path: &Path,
         tensors: &[TensorHeader],
         notes: &[(&str, String)],
     ) -> Result<Self> {
+        let blank = (checksum::NOTE, "0".repeat(checksum::NOTE_LENGTH));
+        Self::start(path, tensors, &[notes, &[blank]].concat())
+    }
+
+    fn start(path: &Path, tensors: &[TensorHeader], notes: &[(&str, String)]) -> Result<Self> {
         let mut metadata = Map::from_iter([("format".to_owned(), json!("pt"))]);
         metadata.extend(notes.iter().map(|(key, note)| (key.to_string(), json!(note))));
-        metadata.insert(checksum::NOTE.into(), json!("0".repeat(checksum::NOTE_LENGTH)));
         let mut header = Map::from_iter([("__metadata__".to_owned(), metadata.into())]);
         let mut end = 0;
         for tensor in tensors {
@@ -84,7 +102,7 @@ impl TensorWriter {
         let mut file = PendingFile::create(path)?;
         file.write(&(header.len() as u64).to_le_bytes())?;
         file.write(&header)?;
-        Ok(Self { file, header, values: blake3::Hasher::new(), dtype: DType::F32, bytes_left: end })
+        Ok(Self { file, header, hasher: blake3::Hasher::new(), dtype: DType::F32, bytes_left: end })
     }
 
     /// Appends values of the tensor `name`, which must be finite once rounded.
@@ -93,23 +111,28 @@ impl TensorWriter {
     }
 
     pub(super) fn write_as(&mut self, dtype: DType, name: &str, values: &[f32]) -> Result<()> {
-        for piece in values.chunks(PIECE) {
-            let bytes = dtype.encode(piece);
-            ensure!(
-                all_finite(dtype, &bytes),
-                "{name} is not finite as {}, so it was not saved",
-                dtype.name()
-            );
-            self.write_bytes(&bytes)?;
+        let encode = |piece| Some(dtype.encode(piece)).filter(|bytes| all_finite(dtype, bytes));
+        for some in values.chunks(PIECES_AT_ONCE * PIECE) {
+            let pieces: Option<Vec<_>> = some.par_chunks(PIECE).map(encode).collect();
+            let infinite =
+                || format!("{name} is not finite as {}, so it was not saved", dtype.name());
+            self.append(&pieces.with_context(infinite)?)?;
         }
         Ok(())
     }
 
-    pub(super) fn write_bytes(&mut self, bytes: &[u8]) -> Result<()> {
-        self.bytes_left =
-            self.bytes_left.checked_sub(bytes.len()).context("more values than tensors")?;
-        self.values.update(bytes);
-        self.file.write(bytes)
+    pub(super) fn append(&mut self, pieces: &[impl AsRef<[u8]> + Sync]) -> Result<()> {
+        let pieces = || pieces.iter().map(AsRef::as_ref);
+        let bytes = pieces().map(<[u8]>::len).sum();
+        self.bytes_left = self.bytes_left.checked_sub(bytes).context("more values than tensors")?;
+        let mut hash = || pieces().for_each(|piece| _ = self.hasher.update(piece));
+        let mut write = || pieces().try_for_each(|piece| self.file.write(piece));
+        // Waking another core takes longer than a small hash.
+        if bytes < PIECE {
+            hash();
+            return write();
+        }
+        rayon::join(write, hash).0
     }
 
     /// Appends a tensor's part of a flat vector on the device.
@@ -123,9 +146,13 @@ impl TensorWriter {
         tensor.pieces(flat).try_for_each(|(_, piece)| self.write(name, &device.download(piece)?))
     }
 
+    pub fn hash(&self) -> blake3::Hash {
+        self.hasher.finalize()
+    }
+
     pub fn finish(mut self) -> Result<()> {
         ensure!(self.bytes_left == 0, "{} bytes were never written", self.bytes_left);
-        checksum::write_checksum(&mut self.header, self.values.finalize());
+        checksum::write_checksum(&mut self.header, self.hasher.finalize());
         self.file.rewrite(size_of::<u64>() as u64, &self.header)?;
         self.file.finish()
     }

@@ -49,13 +49,13 @@ fn small_model(scratch: &Scratch, name: &str, sizes: Value) -> PathBuf {
     let folder = model(scratch, name);
     patch(&folder.join("config.json"), sizes).unwrap();
     let (architecture, mut count) = (Architecture::read(&folder).unwrap(), 0);
-    plain::write(&folder, &folder, &architecture, DType::F16, |tensor, rows| {
+    plain::write(&folder, &folder, &architecture, DType::F16, |tensor, _, values| {
         let mean = if tensor.role == Role::NormWeight { 1.0 } else { 0.0 };
-        let value = |_| {
+        values.fill_with(|| {
             count += 1;
             mean + 0.1 * (mix(count) as f32 / u32::MAX as f32 - 0.5)
-        };
-        Ok((0..rows.len() * tensor.cols).map(value).collect())
+        });
+        Ok(())
     })
     .unwrap();
     folder

@@ -33,7 +33,7 @@ const SIGNS: [&str; 8] = [
 const NO_DATA: &str = "adapter_config added_tokens all_results config eval_results \
     generated_predictions generation_config merges predict_results special_tokens_map template \
     tokenizer tokenizer_config train_args train_results trainer_log trainer_state vocab \
-    dpo_reference whole_log trainer_steps";
+    dpo_reference earlier_log trainer_steps";
 
 /// A file of arguments, a model's or DeepSpeed's config or a saved dataset's state has one of these. No record has.
 const SETTINGS: [&str; 7] = [

@@ -307,9 +307,27 @@ impl StoredTensor<'_> {
 
     /// A range of elements, all of them finite.
     pub fn floats(&self, elements: Range<usize>) -> Result<Vec<f32>> {
-        let mut bytes = Vec::new();
-        self.read_finite(elements, &mut bytes)?;
-        Ok(self.dtype()?.decode(&bytes))
+        ensure!(elements.end <= self.elements(), "{self} is shorter than {}", elements.end);
+        // A shape that the file cannot back is refused before its memory is taken.
+        self.read(0..0, &mut Vec::new())?;
+        let mut values = vec![0.0; elements.len()];
+        self.read_floats(elements.start, &mut values).map(|()| values)
+    }
+
+    /// The same from element `first` on, into `values` and on all cores.
+    pub fn read_floats(&self, first: usize, values: &mut [f32]) -> Result<()> {
+        /// Its bytes stay in a core's cache.
+        const TASK: usize = 1 << 16;
+        let dtype = self.dtype()?;
+        // Otherwise every core would gather a strided tensor.
+        let tasks = if self.entry.strides.is_some() { usize::MAX } else { 1 };
+        let chunks = values.par_chunks_mut(TASK).enumerate().with_min_len(tasks);
+        chunks.try_for_each_init(Vec::new, |bytes, (index, values)| {
+            let start = first + index * TASK;
+            self.read_finite(start..start + values.len(), bytes)?;
+            dtype.decode_into(bytes, values);
+            Ok(())
+        })
     }
 
     /// Some rows of a matrix; a vector is one row.

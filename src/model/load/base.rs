@@ -60,13 +60,18 @@ impl BaseWeights {
         }
     }
 
-    /// Some rows of a tensor, which of a stack must be whole matrices.
-    pub fn rows(&self, tensor: &BaseTensor, rows: Range<usize>) -> Result<Vec<f32>> {
+    /// Reads some rows of a tensor, which of a stack must be whole matrices.
+    pub fn read_rows(
+        &self,
+        tensor: &BaseTensor,
+        rows: Range<usize>,
+        values: &mut [f32],
+    ) -> Result<()> {
         if tensor.stack().is_none() {
-            return self.stored(tensor)?.rows(rows);
+            return self.stored(tensor)?.read_floats(rows.start * tensor.cols, values);
         }
-        let matrices = tensor.matrices_in(rows).map(|matrix| self.stored(&matrix)?.all_floats());
-        Ok(matrices.collect::<Result<Vec<_>>>()?.concat())
+        let mut matrices = tensor.matrices_with(rows, values);
+        matrices.try_for_each(|(matrix, values)| self.stored(&matrix)?.read_floats(0, values))
     }
 
     /// The tensors that a saved model carries over, each under its name in the files. One in 4 bits

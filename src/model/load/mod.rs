@@ -23,6 +23,7 @@ use super::arena::DeviceArena;
 use super::trainable::unit_row_norm;
 use super::weights::Destination;
 use super::{Architecture, BaseTensor, Model, Role};
+use crate::backend::nf4::Nf4Weight;
 use crate::backend::{BufferId, DType, Device, Op, Purpose};
 use stacks::placed_matrices;
 use stream::Job;
@@ -119,24 +120,27 @@ impl Model {
 }
 
 impl BaseWeights {
-    /// A projection's matrix as it comes back out of NF4.
-    pub fn dequantized(
+    /// Reads a projection's matrix as it comes back out of NF4.
+    pub fn read_dequantized(
         &self,
         device: &mut Device,
         tensor: &BaseTensor,
         double: bool,
-    ) -> Result<Vec<f32>> {
+        values: &mut [f32],
+    ) -> Result<()> {
         let (rows, cols) = (tensor.rows, tensor.cols);
-        let ((weight, y), _) = DeviceArena::carve(device, Purpose::Staging, |arena| {
-            (arena.quantized(rows, cols, double), arena.matrix(rows, cols, DType::F32))
+        let ((weight, staging), _) = DeviceArena::carve(device, Purpose::Staging, |arena| {
+            let weight = arena.quantized(rows, cols, double);
+            (weight, arena.matrix(weight.piece_rows(), cols, DType::F32))
         })?;
         let job =
             Job { tensor: tensor.clone(), placement: Destination::Quantized(weight), norm: None };
-        for weight in stream::run(device, self, &[job], &mut |_, _| {})?.quantized {
+        let loaded = stream::run(device, self, &[job], &mut |_, _| {})?;
+        for (rows, weight) in loaded.quantized.into_iter().flat_map(Nf4Weight::pieces) {
+            let y = staging.top(rows.len());
             device.run(Op::Dequantize { weight, y })?;
+            device.download_into(y, &mut values[rows.start * cols..rows.end * cols])?;
         }
-        let values = device.download(y)?;
-        device.free(y)?;
-        Ok(values)
+        device.free(staging)
     }
 }

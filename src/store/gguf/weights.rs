@@ -14,11 +14,11 @@ use super::tensors::Cut;
 use crate::backend::Device;
 use crate::backend::cpu::{Cpu, Isa};
 use crate::model::{Architecture, BaseTensor, BaseWeights, Storage};
-use crate::store::merge::{Merge, base_rows, ensure_form};
+use crate::store::merge::{Merge, ensure_form, read_base};
 
 /// The memory for the pieces that are held at once. One piece is held however large it is.
 const BUDGET_BYTES: usize = 1 << 30;
-/// While it is read, a piece takes about twice its size in float32.
+/// While it is read, a piece takes up to twice its size in float32.
 const BYTES_PER_WEIGHT: usize = 8;
 /// The weights that one task encodes, which fit a core's cache.
 const TASK: usize = 1 << 16;
@@ -45,16 +45,17 @@ impl Weights {
         }
     }
 
-    fn rows(
+    fn read(
         &self,
         device: &mut Device,
         tensor: &BaseTensor,
         rows: Range<usize>,
-    ) -> Result<Vec<f32>> {
+        values: &mut [f32],
+    ) -> Result<()> {
         match self {
-            Self::Merged(merge) => merge.merged(device, tensor, rows),
+            Self::Merged(merge) => merge.read_merged(device, tensor, rows, values),
             Self::Plain { architecture, base, storage } => {
-                base_rows(device, base, architecture, *storage, tensor, rows)
+                read_base(device, base, architecture, *storage, tensor, rows, values)
             }
         }
     }
@@ -122,9 +123,12 @@ pub fn write(
     let done = Mutex::new(0);
     let read = || -> Result<()> {
         let device = &mut Device::new(Box::new(Cpu::new(threads / readers, cuts[0].1.isa)?));
+        let mut buffer = Vec::new();
         while let Some((cuts, rows)) = { waiting().next() } {
-            let piece = weights.rows(device, &cuts[0].0.source, rows.clone())?;
-            cuts.iter().try_for_each(|(cut, slot)| slot.write_cut(cut, rows.start, &piece))?;
+            let source = &cuts[0].0.source;
+            let piece = source.room_for(&rows, &mut buffer);
+            weights.read(device, source, rows.clone(), piece)?;
+            cuts.iter().try_for_each(|(cut, slot)| slot.write_cut(cut, rows.start, piece))?;
             let mut done = done.lock().expect("no thread panics while it counts");
             *done += piece.len() as u64;
             progress(*done, total)?;

@@ -15,8 +15,8 @@ use crate::backend::{Collective, DType, Matrix, Op};
 use crate::dist::{ProcessGroup, RankPhase};
 use crate::model::checkpoint::TensorFiles;
 use crate::model::read_json;
-use crate::report::{Best, EventKind, STATE_FILE, Status, TrainerState};
-use crate::store::checkpoint::{Checkpoint, WHOLE_LOG};
+use crate::report::{Best, CheckpointLog, EventKind, STATE_FILE, Status, TrainerState};
+use crate::store::checkpoint::Checkpoint;
 use crate::store::durable::{parent_of, write_json};
 use crate::store::ownership::private_folder;
 use crate::store::plain::copy_into;
@@ -35,6 +35,7 @@ pub struct Saver<'a> {
     pub folder: Option<RunFolder>,
     /// On rank 0, the checkpoint that it resumed from, which may lie outside the folder.
     pub resumed: Option<Checkpoint>,
+    log: CheckpointLog,
     /// When a save last failed, until one succeeds.
     failed_at: Option<Instant>,
     on_checkpoint: Option<Box<dyn Fn(PathBuf)>>,
@@ -49,7 +50,8 @@ impl Run<'_> {
 
 impl<'a> Saver<'a> {
     pub fn new(setup: &'a Setup, folder: Option<RunFolder>, resumed: Option<Checkpoint>) -> Self {
-        Self { setup, folder, resumed, failed_at: None, on_checkpoint: None }
+        let log = CheckpointLog::default();
+        Self { setup, folder, resumed, log, failed_at: None, on_checkpoint: None }
     }
 
     /// Where the run writes: `output_dir`, unless it has lost that.
@@ -142,7 +144,7 @@ impl<'a> Saver<'a> {
 
     /// Rank 0 writes, and asks the others for each vector that it needs, so it can give up at any
     /// point. Returns its error if it did.
-    fn save(&self, replica: &mut Replica, healthy: bool) -> Result<Option<String>> {
+    fn save(&mut self, replica: &mut Replica, healthy: bool) -> Result<Option<String>> {
         let group = replica.group;
         group.enter(RankPhase::Saving);
         compare_weights(replica)?;
@@ -153,10 +155,9 @@ impl<'a> Saver<'a> {
         group.broadcast(written.map(|written| written.err().map(|error| format!("{error:#}"))))
     }
 
-    fn write_and_rotate(&self, replica: &mut Replica, healthy: bool) -> Result<()> {
-        let log = replica.reporter.state().clone();
+    fn write_and_rotate(&mut self, replica: &mut Replica, healthy: bool) -> Result<()> {
         let step = replica.state.step;
-        self.write_checkpoint(replica, healthy, &log, |replica, number| {
+        self.write_checkpoint(replica, healthy, None, |replica, number| {
             replica.group.broadcast(Some(Some(number)))?;
             replica.engine.whole_vector(&mut replica.device, replica.group, number)
         })?;
@@ -165,46 +166,51 @@ impl<'a> Saver<'a> {
         let all = Checkpoint::all_in(self.output_dir())?;
         let target = all.iter().find(|it| it.is_healthy() && it.step() < step && !healthy);
         let then = target.and_then(|it| read_json::<TrainerState>(&it.path.join(STATE_FILE)).ok());
-        let kept =
-            Vec::from_iter([&log].into_iter().chain(&then).filter_map(|it| Some(it.best()?.step)));
+        let logs = [replica.reporter.state()].into_iter().chain(&then);
+        let kept = Vec::from_iter(logs.filter_map(|it| Some(it.best()?.step)));
         self.folder.iter().try_for_each(RunFolder::check_held)?;
         Checkpoint::rotate(self.output_dir(), limit, step, &kept)
     }
 
+    /// `log` replaces the reporter's.
     fn write_checkpoint(
-        &self,
+        &mut self,
         replica: &mut Replica,
         healthy: bool,
-        log: &TrainerState,
+        log: Option<&TrainerState>,
         whole_vector: impl Fn(&mut Replica, usize) -> Result<Matrix>,
     ) -> Result<Checkpoint> {
         let tensors = replica.engine.model.trainable.tensors.clone();
         let contents = Vec::from_iter(PREFIXES.iter().flat_map(|prefix| {
             tensors.iter().map(move |it| (format!("{prefix}.{}", it.name), it.shape.clone()))
         }));
-        Checkpoint::write(self.output_dir(), replica.state.step, healthy, |into| {
-            result::write(into, self.setup, replica)?;
-            let mut writer = TensorWriter::create(&into.join(TENSORS), DType::F32, &contents, &[])?;
-            for (number, of_vector) in contents.chunks(tensors.len().max(1)).enumerate() {
-                let whole = whole_vector(replica, number)?;
-                for (tensor, (name, _)) in tensors.iter().zip(of_vector) {
-                    writer.write_from(&mut replica.device, name, tensor, whole)?;
+        // It comes back only if the save succeeds.
+        let mut log_writer = std::mem::take(&mut self.log);
+        let checkpoint =
+            Checkpoint::write(self.output_dir(), replica.state.step, healthy, |into| {
+                result::write(into, self.setup, replica)?;
+                let mut writer = TensorWriter::for_checkpoint(&into.join(TENSORS), &contents)?;
+                for (number, of_vector) in contents.chunks(tensors.len().max(1)).enumerate() {
+                    let whole = whole_vector(replica, number)?;
+                    for (tensor, (name, _)) in tensors.iter().zip(of_vector) {
+                        writer.write_from(&mut replica.device, name, tensor, whole)?;
+                    }
                 }
-            }
-            writer.finish()?;
-            let abridged = log.abridged();
-            write_json(&into.join(STATE_FILE), abridged.as_ref().unwrap_or(log))?;
-            if abridged.is_some() {
-                write_json(&into.join(WHOLE_LOG), log)?;
-            }
-            // A run that has left fp16 cannot compute these scores again.
-            let reference = self.output_dir().join(REFERENCE_FILE);
-            if replica.state.widened && reference.exists() {
-                copy_into(into, &reference)?;
-            }
-            write_json(&into.join(state::FILE), &replica.state)?;
-            self.folder.iter().try_for_each(RunFolder::check_held)
-        })
+                let hash = writer.hash().to_string();
+                writer.finish()?;
+                log_writer.write(log.unwrap_or(replica.reporter.state()), into)?;
+                // A run that has left fp16 cannot compute these scores again.
+                let reference = self.output_dir().join(REFERENCE_FILE);
+                if replica.state.widened && reference.exists() {
+                    copy_into(into, &reference)?;
+                }
+                write_json(&into.join(state::FILE), &replica.state)?;
+                self.folder.iter().try_for_each(RunFolder::check_held)?;
+                Ok([(TENSORS.into(), hash)].into())
+            })?;
+        log_writer.hand_over(&checkpoint)?;
+        self.log = log_writer;
+        Ok(checkpoint)
     }
 
     /// The newest intact checkpoint of this run that passed a probe, up to step `latest`.
@@ -236,14 +242,14 @@ impl<'a> Saver<'a> {
     }
 
     /// Needs no other rank, since the moments start as zeros.
-    fn save_starting_state(&self, replica: &mut Replica) -> Result<Checkpoint> {
+    fn save_starting_state(&mut self, replica: &mut Replica) -> Result<Checkpoint> {
         replica.load_start()?;
         replica.state = replica.state.restarted(self.setup);
         let zeros = replica.engine.gradients()?;
         replica.device.run(Op::Zero(zeros))?;
         let vectors = [replica.engine.model.trainable.values, zeros, zeros];
         let log = TrainerState::new(self.setup.steps.total);
-        self.write_checkpoint(replica, true, &log, |_, number| Ok(vectors[number]))
+        self.write_checkpoint(replica, true, Some(&log), |_, number| Ok(vectors[number]))
     }
 
     /// Writes the adapter or model into `output_dir`, or elsewhere rather than lose it.

@@ -23,8 +23,8 @@ use crate::backend::Device;
 use crate::dist::{ProcessGroup, RankPhase};
 use crate::model::checkpoint::TensorFiles;
 use crate::model::read_json;
-use crate::report::{PREDICTION_FILE, Reporter, STATE_FILE, TrainerState};
-use crate::store::checkpoint::{Checkpoint, WHOLE_LOG};
+use crate::report::{CheckpointLog, PREDICTION_FILE, Reporter, STATE_FILE, TrainerState};
+use crate::store::checkpoint::Checkpoint;
 use crate::store::durable::parent_of;
 use crate::store::ownership::set_aside;
 use crate::store::run_folder::{Identity, RunFolder};
@@ -195,9 +195,9 @@ impl<'a> Run<'a> {
 fn complete_log(log: &mut TrainerState, checkpoint: &Checkpoint, output_dir: &Path) -> bool {
     let folders = [parent_of(&checkpoint.path), output_dir];
     let siblings = folders.iter().flat_map(|it| Checkpoint::paths_in(it).unwrap_or_default());
-    let logs = [checkpoint.path.clone()].into_iter().chain(siblings).map(|it| it.join(WHOLE_LOG));
-    let files = logs.chain(folders.map(|folder| folder.join(STATE_FILE)));
-    log.complete(files.filter_map(|file| read_json(&file).ok()))
+    let checkpoints = [checkpoint.path.clone()].into_iter().chain(siblings);
+    let of_runs = folders.iter().filter_map(|folder| read_json(&folder.join(STATE_FILE)).ok());
+    log.complete(checkpoints.filter_map(|it| CheckpointLog::read(&it)).chain(of_runs))
 }
 
 /// A run that goes on with another number of ranks keeps the batch that it began with, as long as

@@ -112,9 +112,16 @@ fn a_matrix_of_several_chunks_is_quantised_as_a_whole_one() -> Result<()> {
     let sizes = json!({"hidden_size": 131, "intermediate_size": 4101, "num_hidden_layers": 1});
     patch(&source.path().join("config.json"), sizes)?;
     let architecture = Architecture::read(source.path())?;
-    plain::write(folder.path(), source.path(), &architecture, DType::F16, |tensor, rows| {
-        Ok((rows.start * tensor.cols..rows.end * tensor.cols).map(|at| (at as f32).sin()).collect())
-    })?;
+    plain::write(
+        folder.path(),
+        source.path(),
+        &architecture,
+        DType::F16,
+        |tensor, rows, values| {
+            (rows.start * tensor.cols..).zip(values).for_each(|(at, to)| *to = (at as f32).sin());
+            Ok(())
+        },
+    )?;
     let (device, storage) = (&mut cpu(), Storage::Nf4 { double: false });
     let model = load(device, folder.path(), &Spec { storage, ..spec(Trained::Nothing) })?;
     let Weight::Nf4(weight) = model.weights.layers[0][1].linears[0].parts[0].weight else {
@@ -139,14 +146,50 @@ fn a_matrix_of_several_chunks_is_quantised_as_a_whole_one() -> Result<()> {
 fn our_quantisation_gives_the_weights_that_bitsandbytes_saved() -> Result<()> {
     let open = |folder: &Path| BaseWeights::open(folder, &Architecture::read(folder)?);
     let (ours, theirs) = (open(&case("llama3"))?, open(&fixture("nf4/llama3-bnb-4bit"))?);
-    let (device, tensors) = (&mut cpu(), Architecture::read(&case("llama3"))?.tensors());
+    let tensors = Architecture::read(&case("llama3"))?.tensors();
     for tensor in tensors.iter().filter(|tensor| tensor.role == Role::Linear) {
-        let found = ours.dequantized(device, tensor, true)?;
-        let error = relative_error(&found, &theirs.dequantized(device, tensor, true)?);
+        let found = dequantized(&ours, tensor, true)?;
+        let error = relative_error(&found, &dequantized(&theirs, tensor, true)?);
         // The offset is a mean, whose last bit depends on the order of summation.
         assert!(error < 2e-7, "{}: {error}", tensor.module);
     }
-    assert!(device.memory().is_empty());
+    Ok(())
+}
+
+#[test]
+fn a_matrix_of_several_pieces_is_read_as_training_holds_it() -> Result<()> {
+    let (source, folder) = (tempfile::tempdir()?, tempfile::tempdir()?);
+    fs::copy(case("llama3").join("config.json"), source.path().join("config.json"))?;
+    let sizes = json!({"hidden_size": 96, "intermediate_size": 12_001, "num_hidden_layers": 1});
+    patch(&source.path().join("config.json"), sizes)?;
+    let architecture = Architecture::read(source.path())?;
+    let value = |at: usize| (at as f32).sin() * (1 + at / 999 % 7) as f32;
+    plain::write(
+        folder.path(),
+        source.path(),
+        &architecture,
+        DType::F32,
+        |tensor, rows, values| {
+            (rows.start * tensor.cols..).zip(values).for_each(|(at, to)| *to = value(at));
+            Ok(())
+        },
+    )?;
+    let base = BaseWeights::open(folder.path(), &architecture)?;
+    let tensors = architecture.tensors();
+    let gate = tensors.iter().find(|it| it.module.ends_with("gate_proj")).unwrap();
+    let mut found = vec![0.0; (gate.rows - 5) * gate.cols];
+    base.read_rows(gate, 5..gate.rows, &mut found)?;
+    assert!((5 * gate.cols..).zip(found).all(|(at, found)| found == value(at)));
+
+    let device = &mut cpu();
+    let model = load(device, folder.path(), &Spec { storage: NF4, ..spec(Trained::Nothing) })?;
+    let Weight::Nf4(weight) = model.weights.layers[0][1].linears[0].parts[0].weight else {
+        panic!("dense")
+    };
+    assert_eq!(weight.pieces().count(), 3);
+    let y = device.allocate(Purpose::Staging, weight.rows, weight.cols, DType::F32)?;
+    device.run(Op::Dequantize { weight, y })?;
+    assert!(device.download::<f32>(y)? == dequantized(&base, gate, true)?);
     Ok(())
 }
 

@@ -13,7 +13,9 @@ use trainer::backend::cpu::{Cpu, Isa};
 use trainer::backend::{DType, Device, Op, Purpose};
 use trainer::model::checkpoint::TensorFiles;
 use trainer::model::decoder::{Batch, Capacity, Decoder, LossWeights, Passes};
-use trainer::model::{Architecture, Lora, Model, Sequence, Spec, Storage, Trained, read_json};
+use trainer::model::{
+    Architecture, BaseTensor, BaseWeights, Lora, Model, Sequence, Spec, Storage, Trained, read_json,
+};
 use trainer::store::adapter::{self, Origin, SavedAdapter};
 use trainer::store::tensor_file::TensorWriter;
 
@@ -308,4 +310,12 @@ pub fn assert_refused<T>(outcome: Result<T>, words: &[&str]) {
     let Err(error) = outcome else { panic!("accepted what should be refused with {words:?}") };
     let message = format!("{error:#}");
     assert!(words.iter().all(|word| message.contains(word)), "{words:?} not in: {message}");
+}
+
+pub fn dequantized(base: &BaseWeights, tensor: &BaseTensor, double: bool) -> Result<Vec<f32>> {
+    let mut values = vec![0.0; tensor.rows * tensor.cols];
+    let device = &mut cpu();
+    base.read_dequantized(device, tensor, double, &mut values)?;
+    assert!(device.memory().is_empty());
+    Ok(values)
 }

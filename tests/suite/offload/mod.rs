@@ -24,11 +24,19 @@ fn write_deeper(name: &str, folder: &Path, gain: f32) -> Result<()> {
     fs::create_dir_all(folder)?;
     fs::copy(case(name).join("config.json"), folder.join("config.json"))?;
     patch(&folder.join("config.json"), json!({"num_hidden_layers": LAYERS}))?;
-    plain::write(folder, folder, &Architecture::read(folder)?, DType::Bf16, |tensor, rows| {
-        let key = tensor.name().bytes().fold(0, |key, byte| mix(key ^ u32::from(byte)));
-        let size = if tensor.name().ends_with("0.mlp.up_proj.weight") { 0.4 * gain } else { 0.4 };
-        let value = |at: usize| size * (mix(key ^ at as u32) as f32 / u32::MAX as f32 - 0.5);
-        Ok((rows.start * tensor.cols..rows.end * tensor.cols).map(value).collect())
-    })?;
+    plain::write(
+        folder,
+        folder,
+        &Architecture::read(folder)?,
+        DType::Bf16,
+        |tensor, rows, values| {
+            let key = tensor.name().bytes().fold(0, |key, byte| mix(key ^ u32::from(byte)));
+            let size =
+                if tensor.name().ends_with("0.mlp.up_proj.weight") { 0.4 * gain } else { 0.4 };
+            let value = |at: usize| size * (mix(key ^ at as u32) as f32 / u32::MAX as f32 - 0.5);
+            (rows.start * tensor.cols..).zip(values).for_each(|(at, to)| *to = value(at));
+            Ok(())
+        },
+    )?;
     Ok(())
 }

@@ -40,11 +40,12 @@ fn saving_restoring_the_audit_and_the_move_to_bf16_stay_within_the_plan() {
         &model,
         &Architecture::read(&model).unwrap(),
         DType::Bf16,
-        |tensor, rows| {
+        |tensor, rows, values| {
             // The first MLP overflows in fp16.
             let size = if tensor.name().ends_with("0.mlp.up_proj.weight") { 1e6 } else { 0.1 };
             let value = |at: usize| size * (mix(at as u32) as f32 / u32::MAX as f32 - 0.5);
-            Ok((rows.start * tensor.cols..rows.end * tensor.cols).map(value).collect())
+            (rows.start * tensor.cols..).zip(values).for_each(|(at, to)| *to = value(at));
+            Ok(())
         },
     )
     .unwrap();

@@ -167,7 +167,7 @@ fn errors(device: &mut Device, spec: &Spec, recomputed: usize) -> Result<(f32, f
         (BaseWeights::open(&case("qwen2"), &model.architecture)?, HashMap::new());
     for tensor in model.architecture.tensors() {
         let held = match spec.storage.of(&tensor, &model.architecture) {
-            Storage::Nf4 { double } => base.dequantized(&mut cpu(), &tensor, double)?,
+            Storage::Nf4 { double } => dequantized(&base, &tensor, double)?,
             Storage::Dense => base.stored(&tensor)?.all_floats()?,
         };
         let held = Tensor::from_vec(held, (tensor.rows, tensor.cols), &Cpu)?;
