@@ -9,8 +9,8 @@ requirements.txt. --unsloth is a folder with those of requirements-unsloth.txt, 
 llama.cpp's programs, built for this processor, and --converter its convert_hf_to_gguf.py.
 
 Each time is that of whole commands, from the start of the process to its end. The large input is
-about ten times the small one. Where a row has several peers, they all take the small input, and the
-fastest takes the large one too. "Added work" divides what the large input adds to the peer's time
+about ten times the small one. Where a row has several peers, they all take the large input, and the
+fastest takes the small one too. "Added work" divides what the large input adds to the peer's time
 by what it adds to ours, so neither side's start-up counts in it.
 """
 
@@ -109,7 +109,7 @@ def training(
     batch: int = 4,
     length: int | None = None,
     base: Callable[[Bench], object] = lambda _: model(),
-    peers: Sequence[str] = ("Unsloth", "Unsloth, packed"),
+    peers: Sequence[str] = ("Unsloth, packed",),
     ranks: int = 1,
 ) -> Sides:
     """QLoRA at rank 16 unless `flags` say otherwise. `length` joins and cuts the examples."""
@@ -132,7 +132,7 @@ def training(
 
 
 def int8(bench: Bench, size: int) -> Sides:
-    sides = training(bench, size)
+    sides = training(bench, size, steps=4)
     return sides | {"trainer": [[*sides["trainer"][0], "--matmul_precision", "int8"]]}
 
 
@@ -156,6 +156,12 @@ def resuming(bench: Bench, size: int) -> Sides:
     again += ["--output_dir", bench.output / "again"]
     sides = training(bench, size, ["--save_steps", 1], steps=steps, batch=1, length=32)
     return {name: [command, [*command, *again]] for name, (command,) in sides.items()}
+
+
+def checkpoints(bench: Bench, size: int) -> Sides:
+    """On a tiny model, so that any cost that grows with the run shows."""
+    flags = ["--max_steps", 500 * size, "--logging_steps", 1, "--save_steps", 5]
+    return {"trainer": [[bench.trainer, "configs/smoke.json", *flags, "--output_dir", bench.output]]}
 
 
 def grpo(bench: Bench, size: int) -> Sides:
@@ -248,18 +254,18 @@ ROWS: dict[str, Callable[[Bench, int], Sides]] = {
     "start-up": start_up,
     "check": check,
     "loading": loading,
-    "qlora": partial(training, steps=4),
+    "qlora": partial(training, steps=4, peers=["Unsloth", "Unsloth, packed"]),
     "int8": int8,
     "lora": partial(training, flags=["--train_mode", "lora"]),
-    "full": partial(training, flags=["--train_mode", "full"], peers=list(PEERS)),
+    "full": partial(training, flags=["--train_mode", "full"], peers=["Unsloth, packed", "PEFT"]),
     "dora": partial(training, flags=["--use_dora", "true"]),
     "rank-8": partial(training, flags=["--lora_rank", 8]),
     "rank-256": partial(training, flags=["--lora_rank", 256]),
     "dropout": partial(training, flags=["--lora_rank", 64, "--lora_dropout", 0.05]),
-    "dpo": partial(training, flags=["--task_type", "dpo"], steps=1, peers=["Unsloth", "PEFT"]),
+    "dpo": partial(training, flags=["--task_type", "dpo"], steps=1, peers=["Unsloth"]),
     "grpo": grpo,
     "short": partial(training, batch=16, length=32),
-    "long": partial(training, steps=1, batch=1, length=2048, peers=["Unsloth"]),
+    "long": lambda bench, size: training(bench, 1, batch=1, length=400 * size, peers=["Unsloth"]),
     "batch-1": partial(training, steps=8, batch=1, peers=["Unsloth"]),
     "float32": partial(training, flags=["--bf16", "false"], steps=1),
     "fp16": partial(training, flags=["--bf16", "false", "--fp16", "true"], steps=1, batch=1),
@@ -270,6 +276,7 @@ ROWS: dict[str, Callable[[Bench, int], Sides]] = {
     "nproc-2": partial(training, batch=2, ranks=2, peers=["Unsloth"]),
     "evaluation": evaluation,
     "resuming": resuming,
+    "checkpoints": checkpoints,
     "predict": predict,
     "chat": chat,
     "merge": merge,
@@ -278,28 +285,55 @@ ROWS: dict[str, Callable[[Bench, int], Sides]] = {
 }
 
 
-def seconds(bench: Bench, commands: Sequence[Words], unsloth: Path) -> float:
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    gigabytes: float
+    share_of_peak: float | None
+
+
+def measure(bench: Bench, commands: Sequence[Words], unsloth: Path) -> Cost:
+    shutil.rmtree(bench.output, ignore_errors=True)
     bench.output.mkdir()
-    total = 0.0
+    # So that no side waits for the disk to take what the other wrote.
+    os.sync()
+    # Nor for it to read a model, which the first side would do for the others.
+    for folder in (Path(str(word)) for command in commands for word in command):
+        for file in folder.glob("*.safetensors"):
+            with file.open("rb") as source, open(os.devnull, "wb") as nowhere:
+                shutil.copyfileobj(source, nowhere)
+    runs = []
     for command in commands:
         variables = {"HF_HUB_OFFLINE": "1"} | (TUNED_MALLOC if command[0] == PYTHON else {})
         variables |= {"PYTHONPATH": str(unsloth)} if "--unsloth" in command else {}
-        total += run(command, variables)[1]["seconds"]
-    shutil.rmtree(bench.output)
-    return total
+        runs.append(run(command, variables)[1])
+    file, share = bench.output / "train_results.json", None
+    if file.exists():
+        results = json.loads(file.read_text())
+        share = results["train_flops_per_second"] / results["peak_flops_per_second"]
+    seconds, peak = sum(it["seconds"] for it in runs), max(it["peak_bytes"] for it in runs)
+    return Cost(seconds, peak / 1e9, share)
+
+
+def both(small: float, large: float) -> str:
+    return " / ".join(f"{it:.{2 if it < 1 else 1}f}" for it in (small, large))
 
 
 def cells(bench: Bench, row: Callable[[Bench, int], Sides], unsloth: Path) -> list[str]:
-    small = {name: seconds(bench, it, unsloth) for name, it in row(bench, SIZES[0]).items()}
-    sides = row(bench, SIZES[1])
-    ours = [small.pop("trainer"), seconds(bench, sides["trainer"], unsloth)]
-    if not small:
-        return [*(f"{it:.2f}" for it in ours), "none", *[""] * 4]
-    peer = min(small, key=small.__getitem__)
-    theirs = [small[peer], seconds(bench, sides[peer], unsloth)]
-    added = "" if row is start_up else f"{(theirs[1] - theirs[0]) / (ours[1] - ours[0]):.1f}x"
-    times = [f"{it:.{2 if it < 1 else 1}f}" for it in ours + theirs]
-    return [*times[:2], peer, *times[2:], f"{theirs[1] / ours[1]:.1f}x", added]
+    peers = {name: measure(bench, it, unsloth) for name, it in row(bench, SIZES[1]).items()}
+    large = peers.pop("trainer")
+    sides = row(bench, SIZES[0])
+    small = measure(bench, sides["trainer"], unsloth)
+    share = f"{large.share_of_peak:.0%}" if large.share_of_peak else ""
+    ours = [both(small.seconds, large.seconds), both(small.gigabytes, large.gigabytes), share]
+    if not peers:
+        return [*ours, "none", *[""] * 4]
+    name = min(peers, key=lambda it: peers[it].seconds)
+    less, more = measure(bench, sides[name], unsloth), peers[name]
+    ratios = both(less.seconds / small.seconds, more.seconds / large.seconds)
+    added = (more.seconds - less.seconds) / (large.seconds - small.seconds)
+    theirs = [name, both(less.seconds, more.seconds), f"{more.gigabytes:.1f}"]
+    return [*ours, *theirs, ratios, "" if row is start_up else f"{added:.1f}"]
 
 
 def main() -> None:
@@ -312,16 +346,22 @@ def main() -> None:
         parser.add_argument(name, type=Path, required=True)
     parser.add_argument("rows", nargs="*", default=list(ROWS), metavar="ROW")
     options = parser.parse_args()
-    print(f"Seconds on {len(os.sched_getaffinity(0))} cores.\n")
-    print("| | Small | Large | Peer | Small | Large | Ratio, large | Ratio, added work |")
-    print("|---|--:|--:|---|--:|--:|--:|--:|")
+    print(f"On {len(os.sched_getaffinity(0))} cores. A pair of figures is small / large.\n")
+    print("| | Seconds | GB | Of peak | Peer | Seconds | GB | Speed-up | On added work |")
+    print("|---|--:|--:|--:|---|--:|--:|--:|--:|")
+    failed = []
     with tempfile.TemporaryDirectory() as scratch:
         tools = options.llama_cpp, options.converter
         bench = Bench(options.trainer, options.data, *tools, Path(scratch))
         for name in options.rows:
-            print(
-                f"| {name} | {' | '.join(cells(bench, ROWS[name], options.unsloth))} |", flush=True
-            )
+            try:
+                row = cells(bench, ROWS[name], options.unsloth)
+                print(f"| {name} | {' | '.join(row)} |", flush=True)
+            except SystemExit as failure:
+                print(failure, file=sys.stderr)
+                failed.append(name)
+    if failed:
+        sys.exit(f"These rows failed: {' '.join(failed)}")
 
 
 if __name__ == "__main__":
