@@ -227,6 +227,9 @@ mod tests {
                     3 => {
                         marks.truncate(marks.len().saturating_sub(3).max(1));
                         log.rewind(marks[marks.len() - 1].clone());
+                        let all = Checkpoint::all_in(folder.path()).unwrap().into_iter();
+                        let mut undone = all.filter(|it| it.step() > log.global_step());
+                        undone.try_for_each(Checkpoint::remove).unwrap();
                     }
                     _ => {}
                 }
