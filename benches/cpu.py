@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs the trainer and its peer (transformers, PEFT, bitsandbytes, TRL) in turn on this CPU.
+"""Jobs that table.py lacks, beside transformers, PEFT and bitsandbytes on this CPU.
 
     python3 benches/cpu.py --data alpaca_en_demo.json       the first job, in ten minutes
     python3 benches/cpu.py --data alpaca_en_demo.json all   every job; needs 14 GB of disk
@@ -20,7 +20,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -64,81 +64,45 @@ class Job:
     # Another large model's config, with the number of its layers to keep. Its vocabulary is cut in
     # proportion, so that the head has the share of the work that it has in the whole model.
     model: tuple[str, int] | None = None
-    pairs: bool = False
 
 
-def with_int8(base: Variant) -> list[Variant]:
-    """A run without int8 products and with them, twice in turn."""
-    return [base, replace(base, flags=[*base.flags, "--matmul_precision", "int8"])] * 2
+def in_float32(isa: str, *flags: object) -> Variant:
+    return Variant(["--bf16", "false", *flags], {"TRAINER_CPU_ISA": isa})
 
 
+INT8 = ["--matmul_precision", "int8"]
 LARGE = Job("", steps=1, batch=1, setups=["single"])
 WHOLE = replace(
     LARGE,
     tokens=512,
     variants=[Variant(["--gradient_checkpointing", "true", "--max_memory", "6GB"])],
 )
-WIDE = replace(LARGE, about="4 layers of the large model, 1024 tokens", tokens=1024, steps=4)
-EXPERTS = Job(
-    "2 layers of Qwen3-30B-A3B, 4 sequences of 1024 tokens, adapters on attention",
-    steps=2,
-    flags=[*LARGE.flags, "--target_modules", "q_proj,k_proj,v_proj,o_proj"],
-    setups=["packed", "single"],
-    variants=[Variant(["--micro_batch_tokens", 4096])],
-    tokens=1024,
-    model=("qwen3-30b-a3b.json", 2),
-)
 JOBS = {
     "rank16": Job("QLoRA, rank 16, batch 4"),
-    "rank64": Job(
-        "rank 64, dropout 0.05",
-        flags=["--lora_rank", 64, "--lora_dropout", 0.05],
-        setups=["packed", "single"],
-        variants=[Variant(["--lora_dropout", 0]), Variant()] * 2,
-    ),
-    "avx2": Job(
-        "rank16 with AVX2 only", setups=[], variants=[Variant([], {"TRAINER_CPU_ISA": "avx2"})]
-    ),
     "threads": Job(
         "rank16 on one thread and on two",
         setups=[],
         steps=12,
         variants=[Variant([], {"TRAINER_THREADS": count}) for count in "1212"],
     ),
-    "dpo": Job(
-        "DPO with QLoRA; the rejected answer is the next record's",
-        steps=8,
-        setups=["single"],
-        pairs=True,
-    ),
-    "full": Job(
-        "every weight trained", steps=8, flags=["--train_mode", "full"], setups=["packed", "single"]
-    ),
-    "wide": WIDE,
-    "int8": Job("rank16 without int8 and with it", setups=[], variants=with_int8(Variant())),
-    "int8-wide": replace(WIDE, about="wide, likewise", setups=[], variants=with_int8(Variant())),
     "int8-avx2": Job(
-        "rank16 in float32 on AVX2 and on AVX-VNNI, likewise",
+        "rank16 in float32 on AVX2, without int8 and with it, and on AVX-VNNI",
         setups=[],
         steps=20,
         variants=[
-            *with_int8(Variant(["--bf16", "false"], {"TRAINER_CPU_ISA": "avx2"})),
-            with_int8(Variant(["--bf16", "false"], {"TRAINER_CPU_ISA": "avxvnni"}))[1],
+            *[in_float32("avx2"), in_float32("avx2", *INT8)] * 2,
+            in_float32("avxvnni", *INT8),
         ],
     ),
     "long": replace(LARGE, about="4 layers of the large model, 8192 tokens", tokens=8192),
-    "experts": EXPERTS,
-    "adapted-experts": replace(
-        EXPERTS,
-        about="the same with adapters on the experts too",
+    "adapted-experts": Job(
+        "2 layers of Qwen3-30B-A3B, 4 sequences of 1024 tokens, adapters on the experts too",
+        steps=2,
         flags=[*LARGE.flags, "--target_modules", "q_proj,v_proj,gate_proj,up_proj,down_proj"],
-    ),
-    "delta": replace(
-        LARGE,
-        about="4 layers of Qwen3.5-0.8B, 2048 tokens",
-        steps=4,
-        tokens=2048,
-        model=("qwen3.5-0.8b.json", 4),
+        setups=["packed", "single"],
+        variants=[Variant(["--micro_batch_tokens", 4096])],
+        tokens=1024,
+        model=("qwen3-30b-a3b.json", 2),
     ),
     "load": replace(WHOLE, about="the large model from safetensors", checkpoint="safetensors"),
     "load-bin": replace(WHOLE, about="the large model from .bin", checkpoint="bin"),
@@ -193,15 +157,6 @@ def local_model(options: argparse.Namespace) -> str:
     return run([options.python, "-c", script, options.model])[0].strip()
 
 
-def as_pairs(records: list[Any]) -> Iterator[object]:
-    def split(record: Any) -> tuple[list[int], list[int]]:
-        start = next(at for at, label in enumerate(record["labels"]) if at and label != NO_LABEL)
-        return record["input_ids"][:start], record["input_ids"][start:]
-
-    for (prompt, chosen), (_, rejected) in itertools.pairwise(map(split, [*records, records[0]])):
-        yield {"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected}
-
-
 def inputs(job: Job, options: argparse.Namespace, scratch: Path) -> Words:
     """Prepares the job's model and records, and returns the flags that name them."""
     count, train_file = job.steps * job.batch, scratch / "records.jsonl"
@@ -226,12 +181,8 @@ def inputs(job: Job, options: argparse.Namespace, scratch: Path) -> Words:
         run([options.trainer, "check", *source, "--device", "cpu", "--dump", train_file])
         with train_file.open() as lines:
             records = list(map(json.loads, itertools.islice(itertools.cycle(lines), count)))
-    examples = as_pairs(records) if job.pairs else records
-    train_file.write_text("".join(f"{json.dumps(example)}\n" for example in examples))
-    flags = ["--model_name_or_path", model, "--train_file", train_file]
-    task = ["--task_type", "dpo"] if job.pairs else []
-    # `check` has cut the records already; a pair joins parts of two.
-    return [*flags, *task, "--max_seq_length", max(2048, job.tokens)]
+    train_file.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+    return ["--model_name_or_path", model, "--train_file", train_file, "--max_seq_length", 2048]
 
 
 def run_trainer(trainer: Path, flags: Words, environment: Mapping[str, str]) -> Results:
@@ -240,8 +191,7 @@ def run_trainer(trainer: Path, flags: Words, environment: Mapping[str, str]) -> 
         report, measured = run([trainer, "bench", "--json", *flags], environment)
     else:
         with tempfile.TemporaryDirectory() as folder:
-            whole_prompts = ["--max_prompt_length", 1024] if "dpo" in flags else []
-            flags = [*flags, *whole_prompts, "--shuffle", "false", "--output_dir", folder]
+            flags = [*flags, "--shuffle", "false", "--output_dir", folder]
             _, measured = run([trainer, *flags], environment)
             report = (Path(folder) / "train_results.json").read_text()
     results: Results = json.loads(report) | measured

@@ -20,6 +20,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from cpu import run
+
 Command = list[object]
 
 
@@ -27,13 +29,6 @@ Command = list[object]
 class Timing:
     seconds: list[float]
     cpu_seconds: float
-
-
-def run(command: Command) -> str:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(done.stderr)
-    return done.stdout + done.stderr
 
 
 def cpu_time() -> float:
@@ -79,7 +74,8 @@ def cores() -> int:
 
 def perplexity(options: argparse.Namespace, model: Path) -> str:
     flags = ["--file", options.perplexity, "--chunks", options.chunks, "--threads", cores()]
-    printed = run([options.llama_cpp / "llama-perplexity", "--model", model, *flags])
+    command = map(str, [options.llama_cpp / "llama-perplexity", "--model", model, *flags])
+    printed = subprocess.check_output(list(command), stderr=subprocess.STDOUT, text=True)
     return str(re.findall(r"PPL = ([\d.]+)", printed)[-1])
 
 

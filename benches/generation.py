@@ -23,14 +23,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gguf
 import torch
-from cpu import TUNED_MALLOC
+from cpu import TUNED_MALLOC, run
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -47,13 +47,6 @@ TASKS = [
 TOPICS = ["tides", "bread", "chess", "volcanoes", "the violin", "bees", "inflation", "glass"]
 PROMPTS = [task.format(topic) for task, topic in itertools.product(TASKS, TOPICS)]
 LONG_ANSWER = "Write a very long story about a ship's cook who sails around the world."
-
-
-def run(words: Iterable[object]) -> str:
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(done.stderr)
-    return done.stdout
 
 
 def ours(options: argparse.Namespace, command: str, base: str, tokens: int) -> list[str]:
@@ -146,9 +139,8 @@ def write_gguf(folder: str, path: Path) -> None:
 def their_chat(options: argparse.Namespace, model: Path, prompt: int, flash: int) -> float:
     lengths = ["-p", 0, "-n", options.chat_tokens, "-d", prompt]
     settings = ["-t", options.threads, "-fa", flash, "-r", 1, "-o", "json"]
-    (result,) = json.loads(
-        run([options.llama_cpp / "llama-bench", "-m", model, *lengths, *settings])
-    )
+    printed, _ = run([options.llama_cpp / "llama-bench", "-m", model, *lengths, *settings])
+    (result,) = json.loads(printed)
     return float(result["avg_ts"])
 
 

@@ -4,9 +4,9 @@
     python3 benches/table.py --trainer target/release/trainer --data alpaca_en_demo.json \\
         --unsloth DIR --llama-cpp DIR --converter FILE [ROW ...]
 
-Run it from the repository's root on an otherwise idle machine, with the packages of
-requirements.txt. --unsloth is a folder with those of requirements-unsloth.txt, --llama-cpp one with
-llama.cpp's programs, built for this processor, and --converter its convert_hf_to_gguf.py.
+Run it from the repository's root on an otherwise idle machine, with GNU time and the packages
+of requirements.txt. --unsloth is a folder with those of requirements-unsloth.txt, --llama-cpp one
+with llama.cpp's programs, built for this processor, and --converter its convert_hf_to_gguf.py.
 
 Each time is that of whole commands, from the start of the process to its end. The large input is
 about ten times the small one. Where a row has several peers, they all take the large input, and the
@@ -15,19 +15,20 @@ by what it adds to ours, so neither side's start-up counts in it.
 """
 
 import argparse
+import itertools
 import json
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import export
-from cpu import BENCHES, TUNED_MALLOC, Words, as_pairs, run
+from cpu import BENCHES, NO_LABEL, TUNED_MALLOC, Words, run
 from huggingface_hub import snapshot_download
 
 import data
@@ -65,6 +66,9 @@ class Bench:
         return path
 
 
+Row = Callable[[Bench, int], Sides]
+
+
 @cache
 def model(size: int = 1) -> str:
     files = ["*.json", "*.jinja", "*.txt", "model*.safetensors"]
@@ -100,6 +104,15 @@ def blocks(records: list[Any], length: int) -> list[object]:
     return [{"input_ids": block, "labels": block} for block in cut]
 
 
+def as_pairs(records: list[Any]) -> Iterator[object]:
+    def split(record: Any) -> tuple[list[int], list[int]]:
+        start = next(at for at, label in enumerate(record["labels"]) if at and label != NO_LABEL)
+        return record["input_ids"][:start], record["input_ids"][start:]
+
+    for (prompt, chosen), (_, rejected) in itertools.pairwise(map(split, [*records, records[0]])):
+        yield {"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected}
+
+
 def training(
     bench: Bench,
     size: int,
@@ -131,9 +144,12 @@ def training(
     }
 
 
-def int8(bench: Bench, size: int) -> Sides:
-    sides = training(bench, size, steps=4)
-    return sides | {"trainer": [[*sides["trainer"][0], "--matmul_precision", "int8"]]}
+def in_int8(row: Row) -> Row:
+    def sides(bench: Bench, size: int) -> Sides:
+        plain = row(bench, size)
+        return plain | {"trainer": [[*plain["trainer"][0], "--matmul_precision", "int8"]]}
+
+    return sides
 
 
 def loading(bench: Bench, size: int) -> Sides:
@@ -161,7 +177,9 @@ def resuming(bench: Bench, size: int) -> Sides:
 def checkpoints(bench: Bench, size: int) -> Sides:
     """On a tiny model, so that any cost that grows with the run shows."""
     flags = ["--max_steps", 500 * size, "--logging_steps", 1, "--save_steps", 5]
-    return {"trainer": [[bench.trainer, "configs/smoke.json", *flags, "--output_dir", bench.output]]}
+    return {
+        "trainer": [[bench.trainer, "configs/smoke.json", *flags, "--output_dir", bench.output]]
+    }
 
 
 def grpo(bench: Bench, size: int) -> Sides:
@@ -244,18 +262,18 @@ def compare(bench: Bench, size: int) -> Sides:
     return {"trainer": [[bench.trainer, "compare", *folders, "--output", bench.output / "a.html"]]}
 
 
-def shaped(config: str, layers: int, *flags: object) -> Callable[[Bench, int], Sides]:
+def shaped(config: str, layers: int, *flags: object) -> Row:
     base = partial(random_model, config=config, layers=layers)
     peers = ["Unsloth", "PEFT"]
     return partial(training, flags=flags, steps=1, batch=1, length=1024, base=base, peers=peers)
 
 
-ROWS: dict[str, Callable[[Bench, int], Sides]] = {
+ROWS: dict[str, Row] = {
     "start-up": start_up,
     "check": check,
     "loading": loading,
     "qlora": partial(training, steps=4, peers=["Unsloth", "Unsloth, packed"]),
-    "int8": int8,
+    "int8": in_int8(partial(training, steps=4)),
     "lora": partial(training, flags=["--train_mode", "lora"]),
     "full": partial(training, flags=["--train_mode", "full"], peers=["Unsloth, packed", "PEFT"]),
     "dora": partial(training, flags=["--use_dora", "true"]),
@@ -271,6 +289,7 @@ ROWS: dict[str, Callable[[Bench, int], Sides]] = {
     "fp16": partial(training, flags=["--bf16", "false", "--fp16", "true"], steps=1, batch=1),
     "1.7b": partial(training, steps=1, batch=2, base=lambda _: model(10)),
     "7b-width": shaped("llama-2-7b.json", 2),
+    "7b-width-int8": in_int8(shaped("llama-2-7b.json", 2)),
     "experts": shaped("qwen3-30b-a3b.json", 2, "--target_modules", "q_proj,k_proj,v_proj,o_proj"),
     "delta-rule": shaped("qwen3.5-0.8b.json", 4),
     "nproc-2": partial(training, batch=2, ranks=2, peers=["Unsloth"]),
@@ -300,26 +319,28 @@ def measure(bench: Bench, commands: Sequence[Words], unsloth: Path) -> Cost:
     # Nor for it to read a model, which the first side would do for the others.
     for folder in (Path(str(word)) for command in commands for word in command):
         for file in folder.glob("*.safetensors"):
-            with file.open("rb") as source, open(os.devnull, "wb") as nowhere:
+            with file.open("rb") as source, Path(os.devnull).open("wb") as nowhere:
                 shutil.copyfileobj(source, nowhere)
-    runs = []
+    seconds, kilobytes, memory_file = 0.0, 0, bench.scratch / "memory"
+    # A child of this process would start with this one's peak.
+    timed = ["time", "--format", "%M", "--output", memory_file]
     for command in commands:
         variables = {"HF_HUB_OFFLINE": "1"} | (TUNED_MALLOC if command[0] == PYTHON else {})
         variables |= {"PYTHONPATH": str(unsloth)} if "--unsloth" in command else {}
-        runs.append(run(command, variables)[1])
+        seconds += run([*timed, *command], variables)[1]["seconds"]
+        kilobytes = max(kilobytes, int(memory_file.read_text()))
     file, share = bench.output / "train_results.json", None
     if file.exists():
         results = json.loads(file.read_text())
         share = results["train_flops_per_second"] / results["peak_flops_per_second"]
-    seconds, peak = sum(it["seconds"] for it in runs), max(it["peak_bytes"] for it in runs)
-    return Cost(seconds, peak / 1e9, share)
+    return Cost(seconds, kilobytes * 1024 / 1e9, share)
 
 
 def both(small: float, large: float) -> str:
-    return " / ".join(f"{it:.{2 if it < 1 else 1}f}" for it in (small, large))
+    return " / ".join(f"{it:.{2 if it < 1 else 1 if it < 1000 else 0}f}" for it in (small, large))
 
 
-def cells(bench: Bench, row: Callable[[Bench, int], Sides], unsloth: Path) -> list[str]:
+def cells(bench: Bench, row: Row, unsloth: Path) -> list[str]:
     peers = {name: measure(bench, it, unsloth) for name, it in row(bench, SIZES[1]).items()}
     large = peers.pop("trainer")
     sides = row(bench, SIZES[0])
