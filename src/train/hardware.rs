@@ -139,6 +139,14 @@ impl Hardware {
         }
     }
 
+    /// Generation waits for memory, so 16-bit weights pay wherever they are quick to widen.
+    pub fn generation_type(&self, precision: Option<Precision>) -> DType {
+        match (precision, self) {
+            (None, Self::Cpu { isa, .. }) if *isa >= Isa::Avx2 => DType::Bf16,
+            _ => self.compute_type(precision),
+        }
+    }
+
     /// For a user who asked for a type that [`Self::compute_type`] does not give.
     pub fn precision_note(&self, precision: Option<Precision>) -> Option<String> {
         (precision == Some(Precision::Bf16) && !self.has_bf16())
@@ -201,5 +209,19 @@ impl Hardware {
     /// A longer pass takes more memory and is no faster. An expert sees only a share of a pass.
     pub fn useful_pass_tokens(&self, sparsity: f64) -> usize {
         if self.is_gpu() { 16_384 } else { 8192.min((1536.0 * sparsity) as usize) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn generation_takes_bf16_where_it_is_quick_to_widen_unless_told_otherwise() {
+        let cpu = |isa| Hardware::Cpu { isa, threads: 1, free: None };
+        assert_eq!(cpu(Isa::Portable).generation_type(None), DType::F32);
+        assert_eq!(cpu(Isa::Avx2).generation_type(None), DType::Bf16);
+        assert_eq!(cpu(Isa::Avx2).generation_type(Some(Precision::Float32)), DType::F32);
+        assert_eq!(cpu(Isa::Avx2).compute_type(None), DType::F32);
     }
 }

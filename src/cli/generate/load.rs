@@ -55,7 +55,7 @@ impl Loaded {
         let mut device = hardware.open()?;
         let precision = choice(matches, "dtype");
         hardware.precision_note(precision).into_iter().for_each(|note| eprintln!("note: {note}"));
-        let compute = hardware.compute_type(precision);
+        let compute = hardware.generation_type(precision);
         let adapter = adapter.filter(|_| !bare);
         let spec = spec(adapter.as_ref(), &architecture, compute, storage)?;
         let limits = limits(matches, &hardware, &architecture, &spec, sequences)?;

@@ -19,9 +19,6 @@ const TASK_OUTPUTS: usize = 64;
 const TASK_ROWS: usize = 132;
 /// The weight rows that stay in L1 while many rows pass by.
 const GROUP: usize = LINE;
-/// How far ahead of a few rows the weights are fetched, in bytes: what one core reads while it waits for
-/// main memory, and as much again.
-const FETCH_DISTANCE: usize = 8192;
 
 /// `output = scale · (x · weightᵀ + low_rank[0] · low_rank[1]ᵀ) + bias + addend`, for some of the rows.
 pub struct RowProduct<'a> {
@@ -104,13 +101,14 @@ impl CpuEngine {
     ) -> Result<()> {
         let simd = self.simd;
         let dtype = simd.operand_type(x.dtype());
+        let has_codes = products.iter().any(|product| matches!(product.weight, Packable::Nf4(_)));
         let mut operands = x;
-        if products.iter().any(|product| matches!(product.weight, Packable::Nf4(_))) {
+        if has_codes || (x.dtype() != dtype && x.rows() > FEW_ROWS) {
             let words = shared.get(View::padded_words(x.rows(), x.cols(), dtype))?;
             operands = View::padded(words, x.rows(), x.cols(), dtype);
             self.workers.rows(x.shape(), 0, &|_, rows| {
                 simd.convert(x.slice_rows(rows.clone()), operands.slice_rows(rows.clone()));
-                if x.cols().is_multiple_of(BLOCK) {
+                if has_codes && x.cols().is_multiple_of(BLOCK) {
                     simd.split_pairs(x.dtype(), operands.slice_rows(rows));
                 }
             })?;
@@ -128,7 +126,7 @@ impl CpuEngine {
             let [sums, scales, decoded] = pieces.map(|words| arena.take(words));
             let sums = View::padded(sums, TASK_ROWS, TASK_OUTPUTS, F32);
             let decoded = View::padded(decoded, GROUP, x.cols(), dtype);
-            let mut worker = Worker { simd, x, operands, sums, scales, decoded };
+            let mut worker = Worker { simd, x, operands, has_codes, sums, scales, decoded };
             for task in tasks {
                 let index = ends.partition_point(|&end| end <= task);
                 let product = &products[index];
@@ -144,8 +142,9 @@ impl CpuEngine {
 struct Worker<'a> {
     simd: Simd,
     x: View<'a>,
-    /// `x` as NF4 weights take it.
+    /// `x` in the operand type, where that is needed. With `has_codes` only NF4 weights can take it.
     operands: View<'a>,
+    has_codes: bool,
     sums: View<'a>,
     scales: &'a mut [f32],
     decoded: View<'a>,
@@ -193,11 +192,16 @@ impl Worker<'_> {
         let of_x = product.rows.start + rows.start..product.rows.start + rows.end;
         let decoded = || self.decoded.slice_rows(0..outputs.len());
         let (left, right, stored) = match product.weight.block(outputs.clone(), 0..self.x.cols()) {
-            Packable::Dense(view) => (
-                self.x,
-                Right::Stored(view),
-                view.address(0).cast_const()..view.address(view.rows()),
-            ),
+            Packable::Dense(view) => {
+                let bytes = view.address(0).cast_const()..view.address(view.rows());
+                if is_few || self.has_codes || view.dtype() == self.decoded.dtype() {
+                    (self.x, Right::Stored(view), bytes)
+                } else {
+                    // Once, rather than again for every few rows.
+                    simd.convert(view, decoded());
+                    (self.operands, Right::Operands(decoded()), bytes)
+                }
+            }
             Packable::Nf4(codes) if codes.has_whole_blocks() => {
                 let blocks = codes.whole_blocks(simd, self.scales);
                 let mut right = Right::Codes(blocks);
@@ -213,9 +217,8 @@ impl Worker<'_> {
             }
         };
         // Many rows take long enough to fetch all of the next group.
-        let distance =
-            if is_few { FETCH_DISTANCE } else { stored.end.addr() - stored.start.addr() };
-        let ahead = stored.start.wrapping_add(distance)..stored.end.wrapping_add(distance);
+        let len = if is_few { 0 } else { stored.end.addr() - stored.start.addr() };
+        let ahead = stored.end..stored.end.wrapping_add(len);
         let low_rank = product
             .low_rank
             .map(|[hidden, b]| [hidden.slice_rows(rows), b.slice_rows(outputs.clone())]);

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::nf4::Nf4Rows;
 use super::vector::{F32, Kernel, Vector, bytes};
-use super::{Simd, vectorized};
+use super::{Simd, unrolled, vectorized};
 use crate::backend::DType;
 use crate::backend::cpu::view::{LINE, View, prefetch, prefetch_to_l2, runs};
 use crate::backend::nf4::BLOCK;
@@ -18,6 +18,9 @@ pub const FEW_ROWS: usize = 3;
 const OUTPUTS: usize = 4;
 /// So many bytes of weights stay in L1 while the left rows pass by.
 const KEPT_BYTES: usize = 26 << 10;
+/// How far beyond a tile's weights a few rows fetch, in bytes: what one core reads while it waits for
+/// main memory, and as much again.
+const FETCH_DISTANCE: usize = 8192;
 
 /// Rows of weights.
 #[derive(Clone, Copy)]
@@ -39,7 +42,8 @@ pub struct Dots<'a> {
     /// Float32. Its columns go on to a whole number of cache lines, and those beyond the right rows
     /// get any values.
     pub sums: View<'a>,
-    /// Bytes to fetch meanwhile, a little before each tile.
+    /// Bytes to fetch meanwhile, a little before each tile. A few rows need none: they fetch what
+    /// follows the weights.
     pub ahead: Range<*const u8>,
 }
 
@@ -80,7 +84,7 @@ impl Simd {
     }
 
     /// In each two vectors' worth of a row of operands, puts the even elements first. That is the
-    /// order in which bytes of codes are quickest to decode.
+    /// order in which bytes of codes are quickest to decode, except with AVX2, where nothing moves.
     pub fn split_pairs(self, compute: DType, rows: View<'_>) {
         split_pairs(self, self.lanes(compute), rows);
     }
@@ -91,7 +95,7 @@ vectorized! {
         match lanes {
             32 => split::<u16, 32>(rows),
             16 => split::<u32, 16>(rows),
-            8 => split::<u32, 8>(rows),
+            8 => {}
             _ => split::<u32, 4>(rows),
         }
     }
@@ -125,14 +129,17 @@ impl Kernel for Decoding<'_> {
     unsafe fn run<V: Vector, const TYPE: u8>(&self) {
         let from = self.from;
         for row in 0..self.to.rows() {
-            let mut to = self.to.address(row).cast::<[V; 2]>();
+            let mut to = self.to.address(row).cast::<V::Run>();
             for block in 0..from.blocks_per_row() {
                 // SAFETY: the block exists, and has its place in `to`.
                 unsafe {
                     let (codes, scale) = from.block(row * from.blocks_per_row() + block);
                     let table = V::table::<TYPE>(scale);
-                    for run in 0..BLOCK / 2 / V::LANES {
-                        to.write_unaligned(V::look_up(table, codes.add(run * V::LANES)));
+                    for run in 0..BLOCK / 2 / V::RUN_BYTES {
+                        to.write_unaligned(V::look_up::<TYPE>(
+                            table,
+                            codes.add(run * V::RUN_BYTES),
+                        ));
                         to = to.add(1);
                     }
                 }
@@ -167,11 +174,7 @@ impl Kernel for CheckedDots<'_> {
                 let mut output = outputs.start;
                 while output < outputs.end {
                     for _ in 0..lines {
-                        if sums.rows() <= FEW_ROWS {
-                            prefetch(next)
-                        } else {
-                            prefetch_to_l2(next)
-                        }
+                        prefetch_to_l2(next);
                         next = next.wrapping_add(4 * LINE);
                     }
                     // SAFETY: the tile's rows and its first output exist.
@@ -221,83 +224,107 @@ impl<V: Vector, const ROWS: usize> Tile<V, ROWS> {
             let mut tile = Self { sums: zeros, row, outputs };
             match right {
                 Right::Operands(right) if const { !V::PAIRS && TYPE != F32 } => {
-                    tile.add::<F32>(left, right)
+                    tile.add::<F32, false>(left, right)
                 }
-                Right::Operands(right) | Right::Stored(right) => tile.add::<TYPE>(left, right),
+                Right::Stored(right) if const { ROWS <= FEW_ROWS } && left.rows() == ROWS => {
+                    tile.add::<TYPE, true>(left, right)
+                }
+                Right::Operands(right) | Right::Stored(right) => {
+                    tile.add::<TYPE, false>(left, right)
+                }
                 Right::Codes(right) if const { ROWS <= FEW_ROWS } => {
                     tile.add_codes::<TYPE>(left, right)
                 }
                 Right::Codes(_) => {}
             }
             if let Some([hidden, b]) = low_rank {
-                tile.add::<TYPE>(hidden, b);
+                tile.add::<TYPE, false>(hidden, b);
             }
-            for r in 0..ROWS {
+            unrolled!(r < ROWS => {
                 let to = sums.address(row + r).cast::<f32>().add(first);
                 to.cast::<[f32; OUTPUTS]>().write(V::totals(tile.sums[r]));
-            }
+            }; 0 1 2 3 4 5);
         }
     }
 
+    /// The left rows are loaded first, which leaves AVX2 one register for each weight in turn.
     #[inline(always)]
-    unsafe fn add<const TYPE: u8>(&mut self, left: View<'_>, right: View<'_>) {
+    unsafe fn add<const TYPE: u8, const FETCHES: bool>(&mut self, left: View<'_>, right: View<'_>) {
         let rest = left.cols() % V::LANES;
-        let end = (left.cols() - rest) * bytes(TYPE);
-        let mut at = 0;
+        let mut col = 0;
         unsafe {
-            let mut weights = [V::splat(0.0); OUTPUTS];
-            while at < end {
-                for o in 0..OUTPUTS {
-                    weights[o] = V::load::<TYPE>(right.address(self.outputs[o]).add(at));
+            let mut x = [V::splat(0.0); ROWS];
+            while col < left.cols() - rest {
+                if FETCHES {
+                    fetch(right.address(self.outputs[0]), left.cols() + col, V::LANES, bytes(TYPE));
                 }
                 for r in 0..ROWS {
-                    self.add_row(r, V::load::<TYPE>(left.address(self.row + r).add(at)), weights);
+                    x[r] = V::load::<TYPE>(left.address(self.row + r).add(col * bytes(TYPE)));
                 }
-                at += V::LANES * bytes(TYPE);
+                for o in 0..OUTPUTS {
+                    let weights = right.address(self.outputs[o]).add(col * bytes(TYPE));
+                    self.add_output(o, x, V::load::<TYPE>(weights));
+                }
+                col += V::LANES;
             }
             if rest > 0 {
-                for o in 0..OUTPUTS {
-                    weights[o] =
-                        V::load_first::<TYPE>(right.address(self.outputs[o]).add(at), rest);
-                }
                 for r in 0..ROWS {
-                    let x = V::load_first::<TYPE>(left.address(self.row + r).add(at), rest);
-                    self.add_row(r, x, weights);
+                    x[r] = V::load_first::<TYPE>(
+                        left.address(self.row + r).add(col * bytes(TYPE)),
+                        rest,
+                    );
                 }
+                unrolled!(o < OUTPUTS => {
+                    let weights = right.address(self.outputs[o]).add(col * bytes(TYPE));
+                    self.add_output(o, x, V::load_first::<TYPE>(weights, rest));
+                }; 0 1 2 3);
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn add_row(&mut self, r: usize, x: V, weights: [V; OUTPUTS]) {
-        for o in 0..OUTPUTS {
-            self.sums[r][o] = unsafe { self.sums[r][o].multiply_add(x, weights[o]) };
+    unsafe fn add_output(&mut self, o: usize, x: [V; ROWS], weights: V) {
+        for r in 0..ROWS {
+            self.sums[r][o] = unsafe { self.sums[r][o].multiply_add(x[r], weights) };
         }
     }
 
     #[inline(always)]
     unsafe fn add_codes<const TYPE: u8>(&mut self, left: View<'_>, right: Nf4Rows<'_>) {
-        for block in 0..right.blocks_per_row() {
-            for o in 0..OUTPUTS {
-                unsafe {
-                    let (codes, scale) =
-                        right.block(self.outputs[o] * right.blocks_per_row() + block);
-                    let table = V::table::<TYPE>(scale);
-                    for run in 0..BLOCK / 2 / V::LANES {
-                        let [even, odd] = V::look_up(table, codes.add(run * V::LANES));
-                        let at = block * (BLOCK / 2 / V::LANES) + run;
+        let (blocks, runs) = (right.blocks_per_row(), BLOCK / 2 / V::RUN_BYTES);
+        let first = right.bytes().as_ptr().wrapping_add(self.outputs[0] * blocks * BLOCK / 2);
+        for block in 0..blocks {
+            fetch(first, blocks + block, 1, BLOCK / 2);
+            let (codes, scale) = unsafe { right.block(self.outputs[0] * blocks + block) };
+            let mut tables = [(codes, unsafe { V::table::<TYPE>(scale) }); OUTPUTS];
+            unrolled!(o < OUTPUTS => unsafe {
+                let (codes, scale) = right.block(self.outputs[o] * blocks + block);
+                tables[o] = (codes, V::table::<TYPE>(scale));
+            }; 1 2 3);
+            for run in 0..runs {
+                unrolled!(o < OUTPUTS => unsafe {
+                    let (codes, table) = tables[o];
+                    let weights = V::look_up::<TYPE>(table, codes.add(run * V::RUN_BYTES));
+                    for v in 0..V::RUN_VECTORS {
+                        let at = (block * runs + run) * V::RUN_VECTORS + v;
+                        let mut x = [V::splat(0.0); ROWS];
                         for r in 0..ROWS {
-                            let x = left
-                                .address(self.row + r)
-                                .cast::<[V; 2]>()
-                                .add(at)
-                                .read_unaligned();
-                            self.sums[r][o] =
-                                self.sums[r][o].multiply_add(x[0], even).multiply_add(x[1], odd);
+                            x[r] = left.address(self.row + r).cast::<V>().add(at).read_unaligned();
                         }
+                        self.add_output(o, x, weights[v]);
                     }
-                }
+                }; 0 1 2 3);
             }
         }
+    }
+}
+
+/// Fetches as many bytes as a tile reads for `count` items of each of its rows. Asked for all at once
+/// before the tile, they would keep it waiting.
+#[inline(always)]
+fn fetch(tile: *const u8, item: usize, count: usize, item_bytes: usize) {
+    let from = tile.wrapping_add(FETCH_DISTANCE + OUTPUTS * item * item_bytes);
+    for line in 0..(OUTPUTS * count * item_bytes).div_ceil(4 * LINE) {
+        prefetch(from.wrapping_add(line * 4 * LINE));
     }
 }

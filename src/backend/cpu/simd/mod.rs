@@ -93,6 +93,21 @@ macro_rules! vectorized {
 }
 pub(super) use vectorized;
 
+/// Repeats a statement for each index below a constant of at most 12. A loop would leave the sums in
+/// memory unless the compiler unrolls it, which it does not in a test build.
+macro_rules! unrolled {
+    ($index:ident < $count:expr => $body:expr) => {
+        unrolled!($index < $count => $body; 0 1 2 3 4 5 6 7 8 9 10 11)
+    };
+    ($index:ident < $count:expr => $body:expr; $($value:literal)*) => {{
+        $(if const { $value < $count } {
+            let $index: usize = const { $value % $count };
+            $body;
+        })*
+    }};
+}
+use unrolled;
+
 /// Selects the first `count` of up to 32 lanes.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]

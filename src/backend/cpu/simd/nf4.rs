@@ -157,7 +157,14 @@ impl Simd {
             Isa::Avx512 | Isa::Avx512Bf16 => unsafe { x86::to_f32_avx512(from, to) },
             // SAFETY: the processor has the instructions.
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => unsafe { x86::to_f32_avx2(from, to) },
+            Isa::Avx2 => unsafe {
+                use super::vector::{BF16, F16, F32};
+                match from.rounding {
+                    DType::Bf16 => x86::to_f32_avx2::<BF16>(from, to),
+                    DType::F16 => x86::to_f32_avx2::<F16>(from, to),
+                    DType::F32 | DType::U32 | DType::U8 => x86::to_f32_avx2::<F32>(from, to),
+                }
+            },
             _ => to_f32(from, to),
         }
     }
@@ -192,6 +199,8 @@ mod x86 {
     use bytemuck::cast;
     use half::bf16;
 
+    use super::super::vector::Vector;
+    use super::super::vector::x86::Avx2;
     use super::*;
 
     #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
@@ -291,27 +300,14 @@ mod x86 {
     }
 
     #[target_feature(enable = "avx2,f16c")]
-    pub fn to_f32_avx2(from: &Nf4View<'_>, to: View<'_>) {
-        let table = |levels: __m256, scale: f32| {
-            let values = _mm256_mul_ps(levels, _mm256_set1_ps(scale));
-            match from.rounding {
-                DType::Bf16 => cast(round_each_to_bf16::<8>(cast(values))),
-                DType::F16 => _mm256_cvtph_ps(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values)),
-                DType::F32 | DType::U32 | DType::U8 => values,
-            }
-        };
+    pub fn to_f32_avx2<const TYPE: u8>(from: &Nf4View<'_>, to: View<'_>) {
         let expand = |codes: &[u8; BLOCK / 2], scale: f32, to: &mut [f32; BLOCK]| {
-            let [low, high]: [__m256; 2] = cast(LEVELS);
-            let (low, high) = (table(low, scale), table(high, scale));
-            let shifts = _mm256_setr_epi32(4, 0, 12, 8, 20, 16, 28, 24);
-            for (to, &codes) in to.as_chunks_mut::<8>().0.iter_mut().zip(codes.as_chunks().0) {
-                let indices =
-                    _mm256_srlv_epi32(_mm256_set1_epi32(i32::from_le_bytes(codes)), shifts);
-                *to = cast(_mm256_blendv_ps(
-                    _mm256_permutevar8x32_ps(low, indices),
-                    _mm256_permutevar8x32_ps(high, indices),
-                    _mm256_castsi256_ps(_mm256_slli_epi32::<28>(indices)),
-                ));
+            // SAFETY: the processor has the instructions, and a block is two runs.
+            unsafe {
+                let table = Avx2::table::<TYPE>(scale);
+                let first = Avx2::look_up::<TYPE>(table, codes.as_ptr());
+                let second = Avx2::look_up::<TYPE>(table, codes[Avx2::RUN_BYTES..].as_ptr());
+                *to = transmute::<[[Avx2; 4]; 2], [f32; BLOCK]>([first, second]);
             }
         };
         from.expand_into(to, expand, |value| value);

@@ -9,8 +9,8 @@ use std::ops::Range;
 
 pub use codes::{CodeFactors, CodeScales};
 
-use super::Simd;
 use super::math::multiply_add;
+use super::{Simd, unrolled};
 use crate::backend::DType;
 use crate::backend::cpu::Isa;
 use crate::backend::cpu::view::{LINE, View, prefetch};
@@ -204,20 +204,6 @@ trait Lanes {
     /// # Safety
     /// The processor has the instructions.
     unsafe fn peak_loop<const PAIRS: usize>(rounds: usize) -> usize;
-}
-
-/// Repeats a statement for each index below a constant of at most 12. A loop would leave the sums in
-/// memory unless the compiler unrolls it, which it does not in a test build.
-macro_rules! unrolled {
-    ($index:ident < $count:expr => $body:expr) => {
-        unrolled!($index < $count => $body; 0 1 2 3 4 5 6 7 8 9 10 11)
-    };
-    ($index:ident < $count:expr => $body:expr; $($value:literal)*) => {{
-        $(if const { $value < $count } {
-            let $index: usize = const { $value % $count };
-            $body;
-        })*
-    }};
 }
 
 #[inline(always)]

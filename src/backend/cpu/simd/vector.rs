@@ -1,5 +1,10 @@
 //! One vector of each instruction set, for kernels that read weights or a cache in their stored type.
 
+#[cfg(target_arch = "x86_64")]
+pub mod x86;
+
+use std::ops::Index;
+
 use half::f16;
 
 use super::Simd;
@@ -12,8 +17,8 @@ use crate::backend::nf4::LEVELS;
 
 /// The float types, as constant parameters.
 pub const F32: u8 = DType::F32 as u8;
-const BF16: u8 = DType::Bf16 as u8;
-const F16: u8 = DType::F16 as u8;
+pub const BF16: u8 = DType::Bf16 as u8;
+pub const F16: u8 = DType::F16 as u8;
 
 pub const fn bytes(dtype: u8) -> usize {
     if dtype == F32 { 4 } else { 2 }
@@ -33,6 +38,11 @@ pub trait Vector: Copy {
     const MANY_REGISTERS: bool;
     /// The 16 values of a block of NF4.
     type Table: Copy;
+    /// The vectors that one look-up gives.
+    type Run: Copy + Index<usize, Output = Self>;
+    const RUN_VECTORS: usize = size_of::<Self::Run>() / size_of::<Self>();
+    /// The bytes of codes that it takes.
+    const RUN_BYTES: usize = Self::RUN_VECTORS * Self::LANES / 2;
 
     unsafe fn splat(value: f32) -> Self;
 
@@ -58,8 +68,8 @@ pub trait Vector: Copy {
     /// Rounded to `TYPE`.
     unsafe fn table<const TYPE: u8>(scale: f32) -> Self::Table;
 
-    /// The first values of [`Self::LANES`] bytes of codes, and the second ones.
-    unsafe fn look_up(table: Self::Table, codes: *const u8) -> [Self; 2];
+    /// The values of [`Self::RUN_BYTES`] bytes of codes, in the order of [`Simd::split_pairs`].
+    unsafe fn look_up<const TYPE: u8>(table: Self::Table, codes: *const u8) -> Self::Run;
 }
 
 /// Code that is compiled for each vector and type. `run` must be `#[inline(always)]`, with all that it
@@ -132,6 +142,7 @@ impl Vector for Portable {
     const LANES: usize = 4;
     const MANY_REGISTERS: bool = cfg!(target_arch = "aarch64");
     type Table = [f32; 16];
+    type Run = [Self; 2];
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {
@@ -171,295 +182,9 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
-    unsafe fn look_up(table: Self::Table, codes: *const u8) -> [Self; 2] {
+    unsafe fn look_up<const TYPE: u8>(table: Self::Table, codes: *const u8) -> Self::Run {
         // SAFETY: the codes exist.
         let codes = unsafe { codes.cast::<[u8; 4]>().read() };
         [4, 0].map(|shift| Self(codes.map(|code| table[usize::from(code >> shift & 15)])))
-    }
-}
-
-/// Every `unsafe` block here rests on what the callers of [`Vector`] and [`Kernel`] promise.
-#[cfg(target_arch = "x86_64")]
-#[allow(clippy::undocumented_unsafe_blocks, clippy::missing_safety_doc)]
-mod x86 {
-    use std::arch::x86_64::*;
-    use std::mem::transmute;
-
-    use super::super::first_lanes;
-    use super::*;
-
-    #[target_feature(enable = "avx2,fma,f16c")]
-    pub unsafe fn on_avx2<const TYPE: u8>(kernel: &impl Kernel) {
-        unsafe { kernel.run::<Avx2, TYPE>() }
-    }
-
-    #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-    pub unsafe fn on_avx512<const TYPE: u8>(kernel: &impl Kernel) {
-        unsafe { kernel.run::<Avx512, TYPE>() }
-    }
-
-    #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
-    pub unsafe fn on_pairs(kernel: &impl Kernel) {
-        unsafe { kernel.run::<Bf16Pairs, BF16>() }
-    }
-
-    #[derive(Clone, Copy)]
-    pub struct Avx2(__m256);
-
-    impl Avx2 {
-        /// To nearest, and to even on a tie.
-        #[inline(always)]
-        unsafe fn rounded<const TYPE: u8>(values: __m256) -> __m256 {
-            unsafe {
-                match TYPE {
-                    BF16 => {
-                        let bits = _mm256_castps_si256(values);
-                        let odd =
-                            _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
-                        let raised = _mm256_add_epi32(
-                            bits,
-                            _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff)),
-                        );
-                        _mm256_castsi256_ps(_mm256_and_si256(raised, _mm256_set1_epi32(-0x10000)))
-                    }
-                    F16 => _mm256_cvtph_ps(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(values)),
-                    _ => values,
-                }
-            }
-        }
-
-        /// By the low three bits of `indices`, in the half that the sign of `halves` names.
-        #[inline(always)]
-        unsafe fn select([low, high]: [__m256; 2], indices: __m256i, halves: __m256i) -> Self {
-            unsafe {
-                Self(_mm256_blendv_ps(
-                    _mm256_permutevar8x32_ps(low, indices),
-                    _mm256_permutevar8x32_ps(high, indices),
-                    _mm256_castsi256_ps(halves),
-                ))
-            }
-        }
-    }
-
-    impl Vector for Avx2 {
-        const LANES: usize = 8;
-        const MANY_REGISTERS: bool = false;
-        type Table = [__m256; 2];
-
-        #[inline(always)]
-        unsafe fn splat(value: f32) -> Self {
-            unsafe { Self(_mm256_set1_ps(value)) }
-        }
-
-        #[inline(always)]
-        unsafe fn load<const TYPE: u8>(from: *const u8) -> Self {
-            unsafe {
-                Self(match TYPE {
-                    BF16 => {
-                        let words = _mm256_cvtepu16_epi32(from.cast::<__m128i>().read_unaligned());
-                        _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words))
-                    }
-                    F16 => _mm256_cvtph_ps(from.cast::<__m128i>().read_unaligned()),
-                    _ => from.cast::<__m256>().read_unaligned(),
-                })
-            }
-        }
-
-        #[inline(always)]
-        unsafe fn multiply_add(self, a: Self, b: Self) -> Self {
-            unsafe { Self(_mm256_fmadd_ps(a.0, b.0, self.0)) }
-        }
-
-        #[inline(always)]
-        unsafe fn totals([a, b, c, d]: [Self; 4]) -> [f32; 4] {
-            unsafe {
-                let halves = _mm256_hadd_ps(_mm256_hadd_ps(a.0, b.0), _mm256_hadd_ps(c.0, d.0));
-                let high = _mm256_extractf128_ps::<1>(halves);
-                transmute::<__m128, [f32; 4]>(_mm_add_ps(_mm256_castps256_ps128(halves), high))
-            }
-        }
-
-        #[inline(always)]
-        unsafe fn table<const TYPE: u8>(scale: f32) -> Self::Table {
-            unsafe {
-                let [low, high] = transmute::<[f32; 16], [__m256; 2]>(LEVELS);
-                let scale = _mm256_set1_ps(scale);
-                [
-                    Self::rounded::<TYPE>(_mm256_mul_ps(low, scale)),
-                    Self::rounded::<TYPE>(_mm256_mul_ps(high, scale)),
-                ]
-            }
-        }
-
-        #[inline(always)]
-        unsafe fn look_up(table: Self::Table, codes: *const u8) -> [Self; 2] {
-            unsafe {
-                // Widened with its sign, a byte already says which half its first code is in.
-                let bytes =
-                    _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(codes.cast::<i64>().read_unaligned()));
-                [
-                    Self::select(table, _mm256_srli_epi32::<4>(bytes), bytes),
-                    Self::select(table, bytes, _mm256_slli_epi32::<28>(bytes)),
-                ]
-            }
-        }
-    }
-
-    #[derive(Clone, Copy)]
-    struct Avx512(__m512);
-
-    impl Avx512 {
-        #[inline(always)]
-        unsafe fn widened<const TYPE: u8>(halves: __m256i) -> Self {
-            unsafe {
-                Self(match TYPE {
-                    F16 => _mm512_cvtph_ps(halves),
-                    _ => {
-                        _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(halves)))
-                    }
-                })
-            }
-        }
-    }
-
-    impl Vector for Avx512 {
-        const LANES: usize = 16;
-        const MANY_REGISTERS: bool = true;
-        type Table = __m512;
-
-        #[inline(always)]
-        unsafe fn splat(value: f32) -> Self {
-            unsafe { Self(_mm512_set1_ps(value)) }
-        }
-
-        #[inline(always)]
-        unsafe fn load<const TYPE: u8>(from: *const u8) -> Self {
-            unsafe {
-                match TYPE {
-                    F32 => Self(from.cast::<__m512>().read_unaligned()),
-                    _ => Self::widened::<TYPE>(from.cast::<__m256i>().read_unaligned()),
-                }
-            }
-        }
-
-        #[inline(always)]
-        unsafe fn load_first<const TYPE: u8>(from: *const u8, count: usize) -> Self {
-            let lanes = first_lanes(count) as u16;
-            unsafe {
-                match TYPE {
-                    F32 => Self(_mm512_maskz_loadu_ps(lanes, from.cast())),
-                    _ => Self::widened::<TYPE>(_mm256_maskz_loadu_epi16(lanes, from.cast())),
-                }
-            }
-        }
-
-        #[inline(always)]
-        unsafe fn multiply_add(self, a: Self, b: Self) -> Self {
-            unsafe { Self(_mm512_fmadd_ps(a.0, b.0, self.0)) }
-        }
-
-        #[inline(always)]
-        unsafe fn totals([Self(a), Self(b), Self(c), Self(d)]: [Self; 4]) -> [f32; 4] {
-            unsafe {
-                let ab = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
-                let cd = _mm512_add_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
-                let quarters = _mm512_add_ps(
-                    _mm512_shuffle_ps::<0x44>(ab, cd),
-                    _mm512_shuffle_ps::<0xee>(ab, cd),
-                );
-                let halves = _mm256_add_ps(
-                    _mm512_castps512_ps256(quarters),
-                    _mm512_extractf32x8_ps::<1>(quarters),
-                );
-                let high = _mm256_extractf128_ps::<1>(halves);
-                transmute::<__m128, [f32; 4]>(_mm_add_ps(_mm256_castps256_ps128(halves), high))
-            }
-        }
-
-        #[inline(always)]
-        unsafe fn table<const TYPE: u8>(scale: f32) -> Self::Table {
-            unsafe {
-                match TYPE {
-                    F32 => {
-                        _mm512_mul_ps(transmute::<[f32; 16], __m512>(LEVELS), _mm512_set1_ps(scale))
-                    }
-                    _ => {
-                        let [low, high] = Avx2::table::<TYPE>(scale);
-                        _mm512_insertf32x8::<1>(_mm512_castps256_ps512(low), high)
-                    }
-                }
-            }
-        }
-
-        #[inline(always)]
-        unsafe fn look_up(table: Self::Table, codes: *const u8) -> [Self; 2] {
-            unsafe {
-                let bytes = _mm512_cvtepu8_epi32(codes.cast::<__m128i>().read_unaligned());
-                [
-                    Self(_mm512_permutexvar_ps(_mm512_srli_epi32::<4>(bytes), table)),
-                    Self(_mm512_permutexvar_ps(bytes, table)),
-                ]
-            }
-        }
-    }
-
-    #[derive(Clone, Copy)]
-    struct Bf16Pairs(__m512);
-
-    impl Vector for Bf16Pairs {
-        const LANES: usize = 32;
-        const PAIRS: bool = true;
-        const MANY_REGISTERS: bool = true;
-        /// It stands twice, so that the fifth bit of an index does not matter.
-        type Table = __m512i;
-
-        #[inline(always)]
-        unsafe fn splat(value: f32) -> Self {
-            unsafe { Self(_mm512_set1_ps(value)) }
-        }
-
-        #[inline(always)]
-        unsafe fn load<const TYPE: u8>(from: *const u8) -> Self {
-            unsafe { from.cast::<Self>().read_unaligned() }
-        }
-
-        #[inline(always)]
-        unsafe fn load_first<const TYPE: u8>(from: *const u8, count: usize) -> Self {
-            unsafe {
-                Self(_mm512_castsi512_ps(_mm512_maskz_loadu_epi16(first_lanes(count), from.cast())))
-            }
-        }
-
-        #[inline(always)]
-        unsafe fn multiply_add(self, a: Self, b: Self) -> Self {
-            unsafe {
-                let [a, b] = transmute::<[Self; 2], [__m512bh; 2]>([a, b]);
-                Self(_mm512_dpbf16_ps(self.0, a, b))
-            }
-        }
-
-        #[inline(always)]
-        unsafe fn totals([a, b, c, d]: [Self; 4]) -> [f32; 4] {
-            unsafe { Avx512::totals([Avx512(a.0), Avx512(b.0), Avx512(c.0), Avx512(d.0)]) }
-        }
-
-        #[inline(always)]
-        unsafe fn table<const TYPE: u8>(scale: f32) -> Self::Table {
-            unsafe {
-                let values = Avx512::table::<F32>(scale);
-                transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(values, values))
-            }
-        }
-
-        #[inline(always)]
-        unsafe fn look_up(table: Self::Table, codes: *const u8) -> [Self; 2] {
-            unsafe {
-                let bytes = _mm512_cvtepu8_epi16(codes.cast::<__m256i>().read_unaligned());
-                transmute::<[__m512i; 2], [Self; 2]>([
-                    _mm512_permutexvar_epi16(_mm512_srli_epi16::<4>(bytes), table),
-                    _mm512_permutexvar_epi16(bytes, table),
-                ])
-            }
-        }
     }
 }
