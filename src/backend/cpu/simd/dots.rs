@@ -73,7 +73,13 @@ impl Simd {
             fits && hidden.dtype() == compute && b.dtype() == compute
         }));
         // SAFETY: the shapes and types were checked above.
-        unsafe { self.run(compute, &CheckedDots { dots, outputs }) }
+        unsafe {
+            if left.rows() <= FEW_ROWS {
+                self.run(compute, &CheckedDots::<true> { dots, outputs })
+            } else {
+                self.run(compute, &CheckedDots::<false> { dots, outputs })
+            }
+        }
     }
 
     /// Writes the rows in the operand type, in the order of [`Simd::split_pairs`].
@@ -148,12 +154,14 @@ impl Kernel for Decoding<'_> {
     }
 }
 
-struct CheckedDots<'a> {
+/// A tile of many rows fills AVX2's registers. It is compiled apart from that of a few, or NF4's
+/// constants would push some sums out to the stack, which halves the speed.
+struct CheckedDots<'a, const IS_FEW: bool> {
     dots: &'a Dots<'a>,
     outputs: usize,
 }
 
-impl Kernel for CheckedDots<'_> {
+impl<const IS_FEW: bool> Kernel for CheckedDots<'_, IS_FEW> {
     #[inline(always)]
     unsafe fn run<V: Vector, const TYPE: u8>(&self) {
         let Dots { left, sums, ahead, .. } = self.dots;
@@ -180,15 +188,15 @@ impl Kernel for CheckedDots<'_> {
                     // SAFETY: the tile's rows and its first output exist.
                     unsafe {
                         match height {
-                            1 => Tile::<V, 1>::run::<TYPE>(self, row, output),
-                            2 => Tile::<V, 2>::run::<TYPE>(self, row, output),
-                            4 if const { V::MANY_REGISTERS } => {
-                                Tile::<V, 4>::run::<TYPE>(self, row, output)
+                            1 => Tile::<V, 1>::run::<TYPE, IS_FEW>(self, row, output),
+                            2 => Tile::<V, 2>::run::<TYPE, IS_FEW>(self, row, output),
+                            4 if const { V::MANY_REGISTERS && !IS_FEW } => {
+                                Tile::<V, 4>::run::<TYPE, IS_FEW>(self, row, output)
                             }
-                            6 if const { V::MANY_REGISTERS } => {
-                                Tile::<V, 6>::run::<TYPE>(self, row, output)
+                            6 if const { V::MANY_REGISTERS && !IS_FEW } => {
+                                Tile::<V, 6>::run::<TYPE, IS_FEW>(self, row, output)
                             }
-                            _ => Tile::<V, 3>::run::<TYPE>(self, row, output),
+                            _ => Tile::<V, 3>::run::<TYPE, IS_FEW>(self, row, output),
                         }
                     }
                     output += OUTPUTS;
@@ -215,7 +223,11 @@ struct Tile<V, const ROWS: usize> {
 #[allow(clippy::undocumented_unsafe_blocks, reason = "the type's comment covers them all")]
 impl<V: Vector, const ROWS: usize> Tile<V, ROWS> {
     #[inline(always)]
-    unsafe fn run<const TYPE: u8>(checked: &CheckedDots<'_>, row: usize, first: usize) {
+    unsafe fn run<const TYPE: u8, const IS_FEW: bool>(
+        checked: &CheckedDots<'_, IS_FEW>,
+        row: usize,
+        first: usize,
+    ) {
         let &Dots { left, right, low_rank, sums, .. } = checked.dots;
         let last = checked.outputs - 1;
         let outputs = [first, last.min(first + 1), last.min(first + 2), last.min(first + 3)];
@@ -226,15 +238,11 @@ impl<V: Vector, const ROWS: usize> Tile<V, ROWS> {
                 Right::Operands(right) if const { !V::PAIRS && TYPE != F32 } => {
                     tile.add::<F32, false>(left, right)
                 }
-                Right::Stored(right) if const { ROWS <= FEW_ROWS } && left.rows() == ROWS => {
-                    tile.add::<TYPE, true>(left, right)
-                }
+                Right::Stored(right) if const { IS_FEW } => tile.add::<TYPE, true>(left, right),
                 Right::Operands(right) | Right::Stored(right) => {
                     tile.add::<TYPE, false>(left, right)
                 }
-                Right::Codes(right) if const { ROWS <= FEW_ROWS } => {
-                    tile.add_codes::<TYPE>(left, right)
-                }
+                Right::Codes(right) if const { IS_FEW } => tile.add_codes::<TYPE>(left, right),
                 Right::Codes(_) => {}
             }
             if let Some([hidden, b]) = low_rank {
@@ -268,6 +276,8 @@ impl<V: Vector, const ROWS: usize> Tile<V, ROWS> {
                 col += V::LANES;
             }
             if rest > 0 {
+                // Padding may call `memcpy`, whose spills belong here and not in the loop above.
+                std::hint::cold_path();
                 for r in 0..ROWS {
                     x[r] = V::load_first::<TYPE>(
                         left.address(self.row + r).add(col * bytes(TYPE)),
