@@ -147,7 +147,7 @@ fn data(s: &Settings) -> Result<Data> {
         test,
         held_out,
         dataset_dir: s.get("dataset_dir"),
-        commits: Default::default(),
+        earlier: Default::default(),
         mix_strategy: s.get("mix_strategy"),
         interleave_probs: s.list("interleave_probs"),
         val_size: match s.get::<f64>("val_size") {

@@ -159,6 +159,15 @@ impl Sources {
     }
 }
 
+/// What an earlier start of the run recorded of its data.
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct EarlierData {
+    /// Those of Hub datasets, as `Prepared::commits` had them.
+    pub commits: BTreeMap<String, String>,
+    /// The start of the training set's fingerprint.
+    pub fingerprint: Option<String>,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Data {
     pub train: Sources,
@@ -168,8 +177,7 @@ pub struct Data {
     /// The evaluation and test data as named, even if this run reads neither. It is never trained on.
     pub held_out: Sources,
     pub dataset_dir: PathBuf,
-    /// The commits of Hub datasets in an earlier start of the run, as `Prepared::commits` had them.
-    pub commits: BTreeMap<String, String>,
+    pub earlier: EarlierData,
     pub mix_strategy: MixStrategy,
     /// One for each training set, or none.
     pub interleave_probs: Vec<f64>,

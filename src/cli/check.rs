@@ -19,7 +19,7 @@ use crate::text::Template;
 use crate::train::assumed::set_absent_data_aside;
 use crate::train::hardware::Hardware;
 use crate::train::memory::{Forecast, Planner};
-use crate::train::run::{earlier_commit, earlier_data_commits, keep_global_batch};
+use crate::train::run::{earlier_commit, earlier_data, keep_global_batch};
 use crate::train::setup::Setup;
 
 const EXAMPLES_SHOWN: usize = 2;
@@ -61,7 +61,7 @@ fn check(
     let group = ProcessGroup::single();
     let mut reporter = Reporter::new(&plan);
     let world = World { rank: 0, size: ranks };
-    plan.data.commits = earlier_data_commits(&plan);
+    plan.data.earlier = earlier_data(&plan);
     let mut setup =
         Setup::new(earlier_commit(&plan), plan, hardware, world, &group, &mut reporter)?;
     keep_global_batch(&mut setup, &group, &mut reporter)?;

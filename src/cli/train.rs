@@ -93,7 +93,7 @@ fn prepare(
         hardware.measure_again()?;
     }
     let commit = group.on_main(|| Ok(run::earlier_commit(&plan)))?;
-    plan.data.commits = group.on_main(|| Ok(run::earlier_data_commits(&plan)))?;
+    plan.data.earlier = group.on_main(|| Ok(run::earlier_data(&plan)))?;
     let new_setup = || Setup::new(commit, plan, hardware, group.world, group, reporter);
     let mut setup = group.local_main_first(dist::RankPhase::PreparingData, new_setup)?;
     run::keep_global_batch(&mut setup, group, reporter)?;

@@ -20,7 +20,7 @@ use super::read::{Compression, Raw};
 use super::records::{Counts, SkipReason};
 use super::shape::{Answers, Recogniser};
 use super::sources::FileGroup;
-use super::store::{StoreWriter, content_hash};
+use super::store::{Origin, StoreWriter, content_hash};
 use crate::objective::{ExampleKind, Task};
 use crate::text::TooCostly;
 
@@ -48,6 +48,7 @@ struct Pending<'a> {
     source: &'a FileGroup,
     file: &'a DataFile,
     file_index: u32,
+    row: u64,
 }
 
 /// A batch of records, and the total bytes read so far.
@@ -147,9 +148,10 @@ impl<'a> Preparation<'a> {
             let files = (files_before..).zip(&source.files);
             files_before += source.files.len() as u32;
             let records = files.flat_map(move |(file_index, file)| {
-                let pending = move |raw| Pending { raw, source, file, file_index };
+                let pending = move |raw, row| Pending { raw, source, file, file_index, row };
                 let records = file.records(self.encoding, consumed.clone());
-                once(records).flatten_ok().map(move |raw| raw?.map(pending))
+                let records = once(records).flatten_ok().zip(file.rows.start..);
+                records.map(move |(raw, row)| Ok(pending(raw??, row)))
             });
             let mut sampler = source.sample.map(|it| Sampler::new(it.wanted, it.records, it.seed));
             let records = records.filter(move |pending| {
@@ -168,7 +170,8 @@ impl<'a> Preparation<'a> {
     ) -> Result<()> {
         // The first record on which the template ran past its limit; those after it are not tried.
         let costly = AtomicUsize::new(usize::MAX);
-        let convert = |(index, Pending { raw, source, file, file_index }): (usize, Pending)| {
+        let convert = |(index, pending): (usize, Pending)| {
+            let Pending { raw, source, file, file_index, row } = pending;
             if index > costly.load(Ordering::Relaxed) {
                 return None;
             }
@@ -194,7 +197,7 @@ impl<'a> Preparation<'a> {
                 })
             };
             Some(match outcome {
-                Ok(outcome) => Ok((file_index, line, outcome)),
+                Ok(outcome) => Ok((Origin { file: file_index, line, row }, outcome)),
                 Err(error) => {
                     if error.is::<TooCostly>() {
                         costly.fetch_min(index, Ordering::Relaxed);
@@ -209,19 +212,19 @@ impl<'a> Preparation<'a> {
         {
             counts.read += 1;
             match converted {
-                Ok((file, line, Tokenised::Kept { examples, .. }))
+                Ok((origin, Tokenised::Kept { examples, .. }))
                     if self.deduplicates && !seen.insert(digest(&examples)) =>
                 {
-                    counts.skip(file, line, SkipReason::Duplicate);
+                    counts.skip(origin, SkipReason::Duplicate);
                 }
-                Ok((file, line, Tokenised::Kept { examples, notes })) => {
+                Ok((origin, Tokenised::Kept { examples, notes })) => {
                     counts.keep(&examples);
-                    notes.into_iter().for_each(|phrase| counts.note(file, line, phrase));
+                    notes.into_iter().for_each(|phrase| counts.note(origin, phrase));
                     for Fitted { example, .. } in &examples {
-                        writer.push(example, file, line).context(WRITING)?;
+                        writer.push(example, origin).context(WRITING)?;
                     }
                 }
-                Ok((file, line, Tokenised::Skipped(reason))) => counts.skip(file, line, reason),
+                Ok((origin, Tokenised::Skipped(reason))) => counts.skip(origin, reason),
                 Err(error) => errors.push(error),
             }
         }

@@ -190,7 +190,7 @@ mod tests {
 
     fn fetch(cache_dir: &Path, name: &str) -> bool {
         let build = |writer: &mut StoreWriter, _: OnProgress| {
-            writer.push(&Stored::document(&[5, 6, 7]), 0, 1)?;
+            writer.push(&Stored::document(&[5, 6, 7]), Default::default())?;
             Ok(Counts::default())
         };
         let mut cache = TokenCache::new(Some(cache_dir));
@@ -227,7 +227,7 @@ mod tests {
     fn an_open_store_outlives_any_damage_to_its_entry() {
         let folder = tempfile::tempdir().unwrap();
         let build = |writer: &mut StoreWriter, _: OnProgress| {
-            writer.push(&Stored::document(&[5, 6, 7]), 0, 1)?;
+            writer.push(&Stored::document(&[5, 6, 7]), Default::default())?;
             Ok(Counts::default())
         };
         let open =

@@ -83,8 +83,8 @@ impl Dataset {
     }
 
     pub fn origin(&self, index: usize) -> Location<'_> {
-        let entry = self.entry(index);
-        self.files[entry.file as usize].at(entry.line)
+        let origin = self.entry(index).origin();
+        self.files[origin.file as usize].at(origin.line)
     }
 
     pub fn paths(&self) -> impl Iterator<Item = &Path> {

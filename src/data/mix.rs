@@ -58,21 +58,6 @@ impl<'a> Mixture<'a> {
         self.shares.is_none() && self.groups.iter().all(|group| group.repeats_to().is_none())
     }
 
-    /// `val_size` takes a record from one set, and cannot know it in another that has other columns.
-    pub fn note_shared_records(&self) {
-        let files = self.groups.iter().flat_map(|it| it.files.iter().map(move |file| (it, file)));
-        let by_path = files.into_group_map_by(|(_, file)| file.path.canonicalize().ok());
-        let pairs = by_path.values().flat_map(|uses| uses.iter().tuple_combinations());
-        let shared = pairs
-            .filter(|((_, a), (_, b))| a.rows.start.max(b.rows.start) < a.rows.end.min(b.rows.end));
-        if let Some((a, b)) = shared.map(|((a, _), (b, _))| (&a.name, &b.name)).min() {
-            eprintln!(
-                "note: The sets {a} and {b} share records, so one that `val_size` holds out may \
-                 also be trained on. Hold out a slice with `eval_datasets` instead."
-            );
-        }
-    }
-
     /// An epoch's records and what each set gives to it; `None` if they are those of `train`.
     pub fn mix(
         &self,
@@ -147,7 +132,7 @@ impl<'a> Mixture<'a> {
         let of_file = Vec::from_iter(sets.flat_map(|(set, it)| it.files.iter().map(move |_| set)));
         let mut records = vec![Vec::new(); self.groups.len()];
         for examples in dataset.records() {
-            records[of_file[dataset.entry(examples.start).file as usize]].push(examples);
+            records[of_file[dataset.entry(examples.start).origin().file as usize]].push(examples);
         }
         records
     }

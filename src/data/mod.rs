@@ -11,6 +11,7 @@ mod example;
 mod features;
 mod file;
 mod fit;
+mod hold_out;
 mod inspect;
 mod mix;
 mod numbers;
@@ -43,6 +44,7 @@ use encode::RecordEncoder;
 pub use example::Example;
 pub use file::Location;
 use fit::{Limits, MIN_SEQ_LENGTH};
+use hold_out::{Divided, HoldOut};
 pub use inspect::{Question, abridged};
 use mix::Mixture;
 pub use order::epoch_order;
@@ -74,7 +76,7 @@ pub struct Prepared {
     pub answered: Option<Dataset>,
     /// Under `predict_with_generate`, the longest that a prompt with its answer can get.
     pub generated_tokens: Option<usize>,
-    /// The commit of each Hub dataset, for `Data::commits` when the run is started again.
+    /// The commit of each Hub dataset, for `EarlierData` when the run is started again.
     pub commits: Commits,
     pub tally: Tally,
 }
@@ -117,16 +119,9 @@ pub fn prepare(
     let (mut eval, eval_records) =
         loader.held_out(Role::Evaluation, data.max_eval_samples)?.unzip();
     if let (Some(size), Some(all), Some(records)) = (data.val_size, &train, &mut train_records) {
-        mixture.note_shared_records();
-        let examples = all.records();
-        let held_out =
-            held_out(size, examples.len())?.min(data.max_eval_samples.unwrap_or(usize::MAX));
-        let (kept, held) = order::split(examples.len(), held_out, plan.run.data_seed);
-        (records.used, records.held_out) = (kept.len() as u64, held.len() as u64);
-        let select = |records: Vec<usize>| {
-            all.select(records.into_iter().flat_map(|at| examples[at].clone()))
-        };
-        (train, eval) = (Some(select(kept)), Some(select(held)));
+        let divided = loader.hold_out(all, size, &mixture)?;
+        (records.used, records.held_out) = (records.used - divided.held, divided.held);
+        (train, eval) = (Some(divided.train), Some(divided.eval));
     }
     let held_out = eval.as_ref().filter(|_| data.val_size.is_some());
     let mixed = train.as_ref().map(|train| mixture.mix(train, held_out, plan.run.data_seed));
@@ -195,19 +190,6 @@ fn answered(
     Ok(Some(answered))
 }
 
-fn held_out(size: ValSize, records: usize) -> Result<usize> {
-    let count = match size {
-        // Rounds up as transformers does. The epsilon keeps 0.07 × 100 from becoming 8.
-        ValSize::Share(share) => (share * records as f64 - 1e-9).ceil().max(1.0) as usize,
-        ValSize::Count(count) => count,
-    };
-    ensure!(
-        count < records,
-        "`val_size` holds out {count} of the {records} usable records, which leaves none to train on"
-    );
-    Ok(count)
-}
-
 struct Loader<'a> {
     plan: &'a Plan,
     encoder: RecordEncoder<'a>,
@@ -229,6 +211,25 @@ impl Loader<'_> {
     fn held_out(&mut self, role: Role, most: Option<usize>) -> Result<Option<(Dataset, Records)>> {
         let groups = self.find(role, most)?;
         self.load(&groups, most)
+    }
+
+    /// A run that began with a row on both sides goes on so, or its checkpoints would not fit.
+    fn hold_out(&mut self, all: &Dataset, size: ValSize, mixture: &Mixture) -> Result<Divided> {
+        let plan = self.plan;
+        let by_row = HoldOut::by_row(all);
+        if let Some(earlier) = &plan.data.earlier.fingerprint
+            && let Some(Ok(old)) = by_row.by_record().map(|it| it.divide(size, plan))
+            && let Ok(mixed) = mixture.mix(&old.train, Some(&old.eval), plan.run.data_seed)
+            && let Some(train) = self.packed(Some(mixed.map_or(old.train.clone(), |it| it.0)))?
+            && train.fingerprint().starts_with(earlier)
+        {
+            eprintln!(
+                "note: The run keeps its checkpoint's split, in which a row that one set holds out \
+                 may be trained on in another. A run in a new `output_dir` holds it out of all."
+            );
+            return Ok(old);
+        }
+        by_row.divide(size, plan)
     }
 
     /// Loads the training data, and fails if too few examples keep a stop token.

@@ -17,13 +17,11 @@ pub fn epoch_order(len: usize, seed: u64, epoch: u64, shuffle: bool) -> Vec<usiz
     order
 }
 
-/// Divides `0..len` into the kept indices and `held_out` random ones, each in ascending order.
-pub(super) fn split(len: usize, held_out: usize, seed: u64) -> (Vec<usize>, Vec<usize>) {
-    let mut kept = epoch_order(len, seed, SPLIT_STREAM, true);
-    let mut held = kept.split_off(len - held_out);
-    kept.sort_unstable();
+/// `count` random indices of `0..len`, in ascending order.
+pub(super) fn held_out(len: usize, count: usize, seed: u64) -> Vec<usize> {
+    let mut held = epoch_order(len, seed, SPLIT_STREAM, true).split_off(len - count);
     held.sort_unstable();
-    (kept, held)
+    held
 }
 
 /// Picks records at random from a stream of known length, in one pass.

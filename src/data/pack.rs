@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use super::cache::WRITING;
 use super::dataset::Dataset;
 use super::progress::{OnProgress, meter};
-use super::store::{IndexEntry, StoreWriter, Stored};
+use super::store::{IndexEntry, Origin, StoreWriter, Stored};
 
 /// Writes every token of `records` once, or without `joins` the first block of each document.
 /// Pre-tokenised records stay as they are.
@@ -21,29 +21,28 @@ pub fn pack(
     let documents = records.entries().filter(|entry| entry.is_document());
     let mut unwritten: usize = documents.map(IndexEntry::tokens).sum();
     let mut block = Vec::new();
-    let mut block_origin = (0, 0);
+    let mut block_origin = Origin::default();
     for (index, entry) in records.entries().enumerate() {
         let example = records.example(index);
         if !entry.is_document() {
             let stored = Stored::labelled(example, entry.prompt_length as usize);
-            writer.push(&stored, entry.file, entry.line).context(WRITING)?;
+            writer.push(&stored, entry.origin()).context(WRITING)?;
             continue;
         }
         let ids = example.sequences().flat_map(|document| document.ids);
         if !joins {
             let stored = Stored::document(&Vec::from_iter(ids.copied().take(block_size)));
-            writer.push(&stored, entry.file, entry.line).context(WRITING)?;
+            writer.push(&stored, entry.origin()).context(WRITING)?;
             advance(bytes(entry.tokens() as u64));
             continue;
         }
         for &id in ids {
             if block.is_empty() {
-                block_origin = (entry.file, entry.line);
+                block_origin = entry.origin();
             }
             block.push(id);
             if block.len() == next_block_size(unwritten, block_size) {
-                let (file, line) = block_origin;
-                writer.push(&Stored::document(&block), file, line).context(WRITING)?;
+                writer.push(&Stored::document(&block), block_origin).context(WRITING)?;
                 advance(bytes(block.len() as u64));
                 unwritten -= block.len();
                 block.clear();

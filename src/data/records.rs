@@ -7,6 +7,7 @@ use thiserror::Error;
 
 use super::encode::Fitted;
 use super::file::DataFile;
+use super::store::Origin;
 
 const MAX_NOTES: usize = 1000;
 const MAX_PRINTED: usize = 20;
@@ -61,7 +62,7 @@ pub(super) struct Counts {
 }
 
 impl Counts {
-    pub fn skip(&mut self, file: u32, line: u64, reason: SkipReason) {
+    pub fn skip(&mut self, Origin { file, line, .. }: Origin, reason: SkipReason) {
         *self.reasons.entry(reason).or_default() += 1;
         if self.listed.len() < MAX_PRINTED {
             self.listed.push((file, line, reason));
@@ -75,7 +76,7 @@ impl Counts {
         self.examples += examples.len();
     }
 
-    pub fn note(&mut self, file: u32, line: u64, phrase: String) {
+    pub fn note(&mut self, Origin { file, line, .. }: Origin, phrase: String) {
         if self.notes.len() < MAX_NOTES || self.notes.contains_key(&phrase) {
             self.notes.entry(phrase).or_insert((0, file, line)).0 += 1;
         }

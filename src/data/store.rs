@@ -26,7 +26,8 @@ const WORD: usize = size_of::<u32>();
 pub struct IndexEntry {
     /// Where its tokens begin, in words.
     start: u64,
-    pub line: u64,
+    line: u64,
+    row: u64,
     /// A hash of its ids and labels.
     pub digest: [u8; 16],
     /// The second is 0 unless it is a pair.
@@ -34,12 +35,26 @@ pub struct IndexEntry {
     pub targets: u32,
     /// The tokens before the last answer.
     pub prompt_length: u32,
-    pub file: u32,
+    file: u32,
     /// 1 for a text for pre-training, whose ids serve as its labels and are stored once.
     is_document: u32,
 }
 
+/// The record that an example comes from.
+#[derive(Clone, Copy, Default)]
+pub struct Origin {
+    /// Among the dataset's files.
+    pub file: u32,
+    pub line: u64,
+    /// From 0 in the whole file. Several records may start on one line.
+    pub row: u64,
+}
+
 impl IndexEntry {
+    pub fn origin(&self) -> Origin {
+        Origin { file: self.file, line: self.line, row: self.row }
+    }
+
     pub fn tokens(&self) -> usize {
         self.lengths[0] as usize + self.lengths[1] as usize
     }
@@ -118,8 +133,9 @@ impl<'a> StoreWriter<'a> {
         Self { file, tokens, entries: BufWriter::new(scratch), words: 0 }
     }
 
-    pub fn push(&mut self, example: &Stored, file: u32, line: u64) -> io::Result<()> {
-        let entry = IndexEntry { start: self.words, file, line, ..example.entry };
+    pub fn push(&mut self, example: &Stored, origin: Origin) -> io::Result<()> {
+        let Origin { file, line, row } = origin;
+        let entry = IndexEntry { start: self.words, file, line, row, ..example.entry };
         self.words += example.words.len() as u64;
         self.tokens.write_all(cast_slice(&example.words))?;
         self.entries.write_all(bytes_of(&entry))

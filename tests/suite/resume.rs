@@ -291,6 +291,31 @@ fn no_input_is_written_over() {
     );
 }
 
+/// The first release divided a file that was listed twice as it divides a file and its copy.
+#[test]
+fn a_run_that_began_with_a_row_on_both_sides_keeps_its_split() {
+    let scratch = Scratch::new();
+    for name in ["a.jsonl", "copy.jsonl"] {
+        fs::copy(fixture("trajectories/records.jsonl"), scratch.path(name)).unwrap();
+    }
+    let flags = |second: &str, more: &str| {
+        format!(
+            "--train_file a.jsonl {second} --val_size 4 --max_steps 2 --save_steps 1 {more} \
+             --lora_rank 1 --per_device_train_batch_size 2 --divergence_guard false"
+        )
+    };
+    let old = scratch.train("old", &flags("copy.jsonl", ""));
+    let new = scratch.train("new", &flags("a.jsonl", ""));
+    assert_ne!(final_bytes(&old), final_bytes(&new));
+    for (name, whole) in [("old", old), ("new", new)] {
+        let resume = flags("a.jsonl", &format!("--resume_from_checkpoint {name}/checkpoint-1"));
+        let output = format!("{name}-resumed");
+        let said = expect_status(&mut scratch.command(&output, &resume), 0);
+        assert_eq!(said.contains("keeps its checkpoint's split"), name == "old", "{said}");
+        assert_eq!(final_bytes(&scratch.path(&output)), final_bytes(&whole));
+    }
+}
+
 /// `fixtures/released` holds one checkpoint of each format version, which is never written again.
 #[test]
 fn a_checkpoint_of_the_first_release_still_resumes() {

@@ -86,7 +86,7 @@ impl DatasetRepository {
     fn pinned(source: &Source, plan: &Plan, commits: &mut Commits) -> Result<Self> {
         let branch = source.revision.as_deref().unwrap_or("main");
         let key = format!("the commit of {} at {branch}", source.path);
-        let pinned = commits.get(&key).or(plan.data.commits.get(&key));
+        let pinned = commits.get(&key).or(plan.data.earlier.commits.get(&key));
         let revision = Some(pinned.map_or(branch, String::as_str).to_owned());
         let opened = Self::on_hub(source, &HubAccess { revision, ..(&plan.model).into() })?;
         commits.extend(opened.commit().map(|commit| (key, commit.to_owned())));

@@ -35,7 +35,7 @@ use guard::{Guard, Health};
 use int8::Int8Check;
 use loader::DataLoader;
 pub use ranks::{compare_arguments, plan_memory};
-pub use start::{Run, earlier_commit, earlier_data_commits, keep_global_batch};
+pub use start::{Run, earlier_commit, earlier_data, keep_global_batch};
 use state::Halt;
 pub use state::RunEnd;
 

@@ -18,7 +18,7 @@ use super::result::check_disk_space;
 use super::saver::{Saver, restore};
 use super::state::{self, RunState};
 use super::step::TrainStep;
-use crate::args::{Plan, Resume};
+use crate::args::{EarlierData, Plan, Resume};
 use crate::backend::Device;
 use crate::dist::{ProcessGroup, RankPhase};
 use crate::model::checkpoint::TensorFiles;
@@ -223,9 +223,11 @@ pub fn earlier_commit(plan: &Plan) -> Option<String> {
     earlier_start(plan)?.1
 }
 
-/// The same for its Hub datasets, whose commits are among the entries of its identity.
-pub fn earlier_data_commits(plan: &Plan) -> BTreeMap<String, String> {
-    earlier_start(plan).map(|(identity, _)| identity.0).unwrap_or_default()
+/// The same for its data. Hub datasets' commits are among the entries of its identity.
+pub fn earlier_data(plan: &Plan) -> EarlierData {
+    let entries = earlier_start(plan).map(|(identity, _)| identity.0).unwrap_or_default();
+    let fingerprint = entries.get(TRAINING_DATA).map(|it| it.trim_start_matches('#').to_owned());
+    EarlierData { commits: entries, fingerprint }
 }
 
 fn earlier_start(plan: &Plan) -> Option<(Identity, Option<String>)> {

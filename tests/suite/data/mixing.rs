@@ -88,6 +88,31 @@ fn a_repeated_record_is_never_both_trained_and_held_out() {
 }
 
 #[test]
+fn a_row_that_two_sets_take_is_held_out_of_both() {
+    let folder = Folder::new();
+    let rows = (0..12).map(|id| json!({"input_ids": [id, 1], "labels": [-100, 1]}));
+    // All on one line, which therefore tells no row from another.
+    folder.write("a.json", Value::from_iter(rows).to_string());
+    for (first, second, twice) in
+        [("", "", 0..12), ("[:8]", "[5:]", 5..8), ("[:6]", "[6:]", 0..0), ("[4:]", "", 4..12)]
+    {
+        let sets = [("@/a.json", first), ("@/./a.json", second)]
+            .map(|(path, rows)| json!({"path": path, "split": format!("train{rows}")}));
+        for (seed, size) in (0..8).cartesian_product(["3", "0.25"]) {
+            let flags = format!("--datasets {} --val_size {size} --seed {seed}", json!(sets));
+            let Prepared { train, eval, tally, .. } = folder.prepare(&flags).unwrap();
+            let [train, eval] = [train, eval].map(|set| firsts(&set.unwrap()));
+            assert!(eval.iter().all(|held| !train.contains(held)), "{flags}");
+            assert_eq!(eval.iter().unique().count(), 3, "{flags}");
+            let all = train.iter().chain(&eval).copied().sorted();
+            assert!(all.eq((0..12).chain(twice.clone()).sorted()), "{flags}");
+            let records = tally.train_records.unwrap();
+            assert_eq!([records.used, records.held_out], [train, eval].map(|it| it.len() as u64));
+        }
+    }
+}
+
+#[test]
 fn slices_of_one_file_serve_two_roles() {
     let folder = two_sets();
     let flags = "--dataset_name @/a.jsonl --dataset_train_split train[:75%] --dataset_test_split train[-3:] --train_file @/b.jsonl";

@@ -292,17 +292,11 @@ fn predict_answers_a_hub_dataset_and_skips_the_caches_of_a_saved_one() {
 }
 
 #[test]
-fn records_that_are_lost_or_shared_are_noted() {
+fn files_that_are_left_out_are_noted() {
     let scratch = Scratch::new();
     write_dataset(&scratch, "set", "a.jsonl b.jsonl.xz", "");
     let printed = |flags: &str| expect_status(&mut offline(&scratch, flags), 0);
     for key in ["dataset_name", "train_file"] {
         assert!(printed(&format!("--{key} set")).contains("b.jsonl.xz is left out"));
     }
-    let shares = |second| {
-        let sets =
-            ["train[:3]", second].map(|split| json!({"path": "set/a.jsonl", "split": split}));
-        printed(&format!("--datasets {} --val_size 2", json!(sets))).contains("share records")
-    };
-    assert!(shares("train[2:]") && !shares("train[3:]"));
 }
