@@ -13,6 +13,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
+use trainer::args::Plan;
 
 use crate::model::support::{case, with_tokenizer};
 use crate::runs::{ADAPTER, Scratch, edit_state, expect_status, json, logged};
@@ -44,6 +45,10 @@ const FEATURES: &[&[&str]] = &[
         "--task_type dpo --train_file dpo.jsonl",
         "--task_type dpo --train_file dpo.jsonl --pref_loss simpo",
         "--task_type dpo --train_file dpo.jsonl --pref_loss orpo_trl",
+        "--task_type grpo --num_generations 2 --max_completion_length 4 \
+         --reward_command [\"sh\",\"reward.sh\"]",
+        "--task_type grpo --num_generations 2 --max_completion_length 4 --beta 0.1 \
+         --num_iterations 2 --reward_command [\"sh\",\"reward.sh\"]",
     ],
     &["--train_mode lora", "--train_mode full"],
     // No gradient survives that loss scale, so the run leaves fp16.
@@ -149,16 +154,20 @@ impl Combination {
         for file in [result, "checkpoint-2/optimizer.safetensors"] {
             assert!(fs::read(whole.join(file))? == fs::read(resumed.join(file))?, "{file} differs");
         }
-        assert_eq!(logged(&resumed, "eval_loss"), logged(&whole, "eval_loss"));
+        for key in ["eval_loss", "eval_reward"] {
+            assert_eq!(logged(&resumed, key), logged(&whole, key));
+        }
 
         edit_state(&whole.join("checkpoint-1"), |state| {
             let changes = self.later_plan.as_object().unwrap().clone();
             state["memory"].as_object_mut().unwrap().extend(changes);
         })?;
-        self.assert_close(&self.train(scratch, "tiled", &resume), &whole);
+        self.assert_close(&self.train(scratch, "tiled", &resume), &whole, usize::MAX);
         let state = json(&scratch.path("tiled/checkpoint-2/progress.json"));
         assert_eq!(state["memory"]["tile_tokens"], self.later_plan["tile_tokens"]);
-        self.assert_close(&self.train(scratch, "plain", ""), &whole);
+        // After a coarsely rounded update, two runs may sample other tokens.
+        let steps = if self.samples() && self.is_coarse() { 1 } else { usize::MAX };
+        self.assert_close(&self.train(scratch, "plain", ""), &whole, steps);
 
         if is_adapter {
             let mut merge = trainer(&scratch.path(""));
@@ -168,21 +177,30 @@ impl Combination {
         Ok(true)
     }
 
+    fn samples(&self) -> bool {
+        self.features.contains("grpo")
+    }
+
+    /// Sums in another order can round to a neighbour in 16 or 8 bits.
+    fn is_coarse(&self) -> bool {
+        ["bf16", "fp16", "int8"].iter().any(|it| self.features.contains(it))
+    }
+
     #[track_caller]
-    fn assert_close(&self, found: &Path, expected: &Path) {
-        // Sums in another order can round to a neighbour in 16 or 8 bits.
-        let is_coarse = ["bf16", "fp16", "int8"].iter().any(|it| self.features.contains(it));
-        let tolerance = if is_coarse { 2e-2 } else { 1e-4 };
-        for key in ["loss", "grad_norm", "eval_loss"] {
+    fn assert_close(&self, found: &Path, expected: &Path, steps: usize) {
+        let tolerance = if self.is_coarse() { 2e-2 } else { 1e-4 };
+        // GRPO's loss is zero by construction, so rounding is all that it shows.
+        for key in [if self.samples() { "reward" } else { "loss" }, "grad_norm", "eval_loss"] {
             let [found, expected] = [found, expected].map(|output| logged(output, key));
             let is_close = |(a, b): (&f64, &f64)| (a - b).abs() <= tolerance * b.abs();
-            let agree = found.len() == expected.len() && found.iter().zip(&expected).all(is_close);
+            let mut pairs = found.iter().zip(&expected).take(steps);
+            let agree = found.len() == expected.len() && pairs.all(is_close);
             assert!(agree, "{key} is {found:?}, not {expected:?}");
         }
     }
 }
 
-/// The same six texts in the shape of each task.
+/// The same six texts in the shape of each task, and a reward for GRPO.
 fn write_data(scratch: &Scratch) -> Result<()> {
     let texts = ["Hi", "Go <new>", "Say it", "Up", "Why", "No way"];
     for task in ["sft", "pretrain", "dpo"] {
@@ -197,6 +215,9 @@ fn write_data(scratch: &Scratch) -> Result<()> {
         let lines = Vec::from_iter((0..texts.len()).map(|at| record(at).to_string()));
         fs::write(scratch.path(&format!("{task}.jsonl")), lines.join("\n"))?;
     }
+    // Any two texts get different rewards, however random the model is.
+    let reward = r#"while read -r line; do echo "0.$(echo "$line" | cksum | tr -d ' ')"; done"#;
+    fs::write(scratch.path("reward.sh"), reward)?;
     Ok(())
 }
 
@@ -212,6 +233,15 @@ fn check_some(on_gpu: bool, usual_count: u64) -> Result<()> {
     }
     assert!(trained >= count / 2, "only {trained} of {count} combinations were accepted");
     Ok(())
+}
+
+/// A mistyped feature would otherwise pass as a refusal.
+#[test]
+fn each_feature_alone_is_accepted() {
+    for feature in FEATURES.concat() {
+        let flags = format!("{SHORT} --model_name_or_path model {feature}");
+        Plan::from_flags(flags.split(' ')).expect(feature);
+    }
 }
 
 #[test]
